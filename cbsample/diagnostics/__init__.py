@@ -1,0 +1,1 @@
+"""Whether a run has converged, and what to do if not."""

@@ -1,0 +1,70 @@
+"""The stopping rule: which quantities have not converged, and how much longer they need."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cbsample.diagnostics.statistics import MIN_DRAWS, Statistics, statistics
+from cbsample.particles import PyTree
+
+MAX_RHAT = 1.01
+
+
+class Assessment(NamedTuple):
+    problems: list[str]
+    shortfall: float  # the draws that are probably needed, over those that there are
+    min_ess: float
+
+
+def _quantity_name(draws: PyTree, column: int) -> str:
+    for path, leaf in jax.tree.leaves_with_path(draws):
+        size = leaf[0, 0].size
+        if column < size:
+            site = jax.tree_util.keystr(path, simple=True, separator=".") or "z"
+            index = ", ".join(map(str, np.unravel_index(column, leaf.shape[2:])))
+            return f"'{site}[{index}]'" if index else f"'{site}'"
+        column -= size
+    raise IndexError(column)
+
+
+def _all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
+    leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
+    columns = np.concatenate(leaves, axis=2).transpose(2, 0, 1)
+    # A deterministic site may be undefined for some draws, and more draws would not change that.
+    defined = ~np.isnan(columns).any(axis=(1, 2))
+    return Statistics(
+        *(np.where(defined, s, np.nan) for s in statistics(columns, ensemble_of_chain))
+    )
+
+
+def assess(draws: PyTree, ensemble_of_chain: np.ndarray, target_ess: float) -> Assessment:
+    """Judge draws of shape (chain, draw, ...). Constant quantities are ignored."""
+    if jax.tree.leaves(draws)[0].shape[1] < MIN_DRAWS:
+        return Assessment(["There are too few draws to judge convergence."], 4.0, 0.0)
+    found = _all_statistics(draws, ensemble_of_chain)
+    if np.isnan(found.rhat).all():
+        return Assessment(["No chain has moved. Check the model's density."], 4.0, 0.0)
+    ess = np.minimum(found.bulk_ess, found.tail_ess)
+
+    def describe(shortfall: np.ndarray, finding: str, values: np.ndarray) -> list[str]:
+        count = np.sum(shortfall > 1)
+        if not count:
+            return []
+        worst = int(np.nanargmax(shortfall))
+        others = f" (and {count - 1} more)" if count > 1 else ""
+        return [finding.format(_quantity_name(draws, worst) + others, values[worst])]
+
+    # R-hat's excess over one falls as 1/draws.
+    needs = [target_ess / ess, *((r - 1) / (MAX_RHAT - 1) for r in (found.rhat, found.nested_rhat))]
+    problems = [
+        *describe(needs[0], f"The ESS of {{}} is {{:.0f}}, below the target of {target_ess}.", ess),
+        *describe(needs[1], f"The R-hat of {{}} is {{:.3f}}, above {MAX_RHAT}.", found.rhat),
+        *describe(
+            needs[2],
+            "Independent ensembles disagree about {}: nested R-hat is {:.3f}. If more draws do not "
+            "lower it, the posterior has several modes, or is improper: check the priors.",
+            found.nested_rhat,
+        ),
+    ]
+    return Assessment(problems, float(np.nanmax(needs)), float(np.nanmin(ess)))

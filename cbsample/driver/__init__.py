@@ -1,0 +1,1 @@
+"""The driver that chooses run lengths and keeps compiled code between runs."""

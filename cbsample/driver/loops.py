@@ -1,0 +1,79 @@
+"""The compiled loops. Their lengths are arguments, so a run of any length reuses them.
+
+Each step's key depends on its iteration alone, so draws do not depend on how a run is chunked.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbsample.kernels import ensemble as life
+from cbsample.kernels.ensemble import Ensemble, Method, Trouble
+from cbsample.kernels.state import chain_fields
+from cbsample.targets.target import Target
+
+_BLOCK_DRAWS, _BLOCK_VALUES = 256, 2**21
+
+
+@jax.jit
+def warm_up(
+    key: Array, method: Method, target: Target, ensemble: Ensemble, num_steps: int, budget: int
+) -> tuple[Ensemble, Array]:
+    """Take up to `num_steps`, within `budget` evaluations in all. Also says whether it is done."""
+    end = ensemble.iteration + num_steps
+
+    def unfinished(ensemble: Ensemble) -> Array:
+        cost = method.max_cost(ensemble.warmup) * len(ensemble.particles.position)
+        affordable = ensemble.num_evaluations + cost <= budget
+        return ensemble.is_warming_up & affordable & (ensemble.trouble < Trouble.DIVERGED)
+
+    def step(ensemble: Ensemble) -> Ensemble:
+        return life.warm_up(jax.random.fold_in(key, ensemble.iteration), method, target, ensemble)
+
+    ensemble = lax.while_loop(lambda e: unfinished(e) & (e.iteration < end), step, ensemble)
+    return ensemble, ~unfinished(ensemble)
+
+
+@partial(jax.jit, static_argnames=("num_chains", "fields"))
+def draw(
+    key: Array,
+    method: Method,
+    target: Target,
+    ensemble: Ensemble,
+    num_draws: int,
+    thinning: int,
+    num_chains: int,
+    fields: tuple[str, ...],
+) -> tuple[Ensemble, dict[str, Any], Array]:
+    """Take up to `num_draws`, as many as fit a block: the ensemble, the block, and the count."""
+
+    def step(_: Array, ensemble: Ensemble) -> Ensemble:
+        step_key = jax.random.fold_in(key, ensemble.iteration)
+        return life.advance(step_key, method, target, ensemble, num_chains)
+
+    def report(ensemble: Ensemble) -> dict[str, Any]:
+        sites = target.constrain(ensemble.particles.take(slice(num_chains)))
+        available = chain_fields(ensemble, num_chains)
+        return {"z": sites} | {name: available[name] for name in fields}
+
+    def take_draw(index: Array, carry: tuple) -> tuple:
+        ensemble = lax.fori_loop(0, thinning, step, carry[0])
+        return ensemble, jax.tree.map(lambda b, x: b.at[index].set(x), carry[1], report(ensemble))
+
+    shapes = jax.eval_shape(report, ensemble)
+    capacity = _BLOCK_VALUES // sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    capacity = max(1, min(capacity, _BLOCK_DRAWS))
+    block = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)
+    count = jnp.minimum(num_draws, capacity)
+    return *lax.fori_loop(0, count, take_draw, (ensemble, block)), count
+
+
+notice_new_data = jax.jit(life.notice_new_data)
+
+
+@jax.jit
+def max_cost(method: Method, ensemble: Ensemble) -> Array:
+    return method.max_cost(ensemble.warmup)

@@ -1,0 +1,147 @@
+"""One run of independent ensembles, advanced in short compiled chunks from the host."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from cbsample.driver import loops
+from cbsample.kernels.ensemble import Ensemble, Method
+from cbsample.kernels.state import EnsembleState, chain_fields, raise_if_fatal
+from cbsample.targets.target import Target
+
+UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
+_CHUNK_SECONDS = 0.2
+
+
+def _chunk_lengths() -> Iterator[int]:
+    """Steps per call, timed to keep the progress bar and Ctrl-C responsive at little cost."""
+    length = 8
+    while True:
+        began = time.perf_counter()
+        yield length
+        room = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
+        length = int(np.clip(length * min(room, 32), 1, 4096))
+
+
+class Run:
+    """The ensembles, each with `num_chains` reported particles, and the draws that they gave."""
+
+    def __init__(
+        self,
+        method: Method,
+        target: Target,
+        ensembles: list[Ensemble],
+        keys: list[Array],
+        num_chains: int,
+        fields: tuple[str, ...],
+        thinning: int,
+        bar: tqdm,
+    ) -> None:
+        self.method, self.target, self.ensembles, self.keys = method, target, ensembles, keys
+        self.num_chains, self.fields, self.thinning, self.bar = num_chains, fields, thinning, bar
+        self.num_draws = 0
+        self._blocks: list[dict[str, Any]] = []
+        self._lengths = _chunk_lengths()
+
+    @property
+    def num_evaluations(self) -> int:
+        return sum(int(ensemble.num_evaluations) for ensemble in self.ensembles)
+
+    @property
+    def trouble(self) -> int:
+        return max(int(ensemble.trouble) for ensemble in self.ensembles)
+
+    @property
+    def ensemble_of_chain(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.ensembles)), self.num_chains)
+
+    def warm_up(self, budget: int) -> None:
+        """Tune each ensemble until it settles, or reaches its `num_warmup` or its share of budget."""
+        share = budget // len(self.ensembles)
+        for length in _chunk_lengths():
+            results = [
+                loops.warm_up(key, self.method, self.target, ensemble, length, share)
+                for key, ensemble in zip(self.keys, self.ensembles, strict=True)
+            ]
+            self.ensembles = [ensemble for ensemble, _ in results]
+            raise_if_fatal(self.trouble)
+            self.bar.update(max(int(e.iteration) for e in self.ensembles) - self.bar.n)
+            if all(finished for _, finished in results):
+                return
+
+    def _advance(self, index: int, num_draws: int, thinning: int) -> tuple[dict[str, Any], Array]:
+        arguments = self.keys[index], self.method, self.target, self.ensembles[index]
+        self.ensembles[index], block, count = loops.draw(
+            *arguments, num_draws, thinning, self.num_chains, self.fields
+        )
+        return block, count
+
+    def _affordable_steps(self, budget: int) -> int:
+        size = len(self.ensembles[0].particles.position)
+        moving = size if self.method.interacting else self.num_chains
+        cost = sum(int(loops.max_cost(self.method, e)) for e in self.ensembles) * moving
+        return (budget - self.num_evaluations) // cost
+
+    def skip_to(self, iteration: int, budget: int) -> None:
+        """Take frozen steps without keeping them, for the rest of a warm-up of fixed length."""
+        for index in range(len(self.ensembles)):
+            for length in _chunk_lengths():
+                remaining = iteration - int(self.ensembles[index].iteration)
+                num_steps = min(length, remaining, self._affordable_steps(budget))
+                if num_steps <= 0:
+                    break
+                jax.block_until_ready(self._advance(index, 1, num_steps))
+                self.bar.update(min(int(e.iteration) for e in self.ensembles) - self.bar.n)
+
+    def draw_to(self, num_draws: int, budget: int) -> bool:
+        """Draw until each chain has `num_draws`. False if the budget ended first."""
+        self.bar.total = num_draws
+        while self.num_draws < num_draws:
+            affordable = self._affordable_steps(budget) // self.thinning
+            if affordable <= 0 and self.num_draws:
+                return False
+            length = next(self._lengths) // self.thinning
+            wanted = max(1, min(length, num_draws - self.num_draws, affordable))
+            results = [self._advance(i, wanted, self.thinning) for i in range(len(self.ensembles))]
+            count = int(results[0][1])
+            raise_if_fatal(self.trouble)
+
+            def join(*parts: Array, count: int = count) -> np.ndarray:
+                return np.concatenate([np.asarray(p)[:count].swapaxes(0, 1) for p in parts])
+
+            self._blocks.append(jax.tree.map(join, *(block for block, _ in results)))
+            self.num_draws += count
+            self.bar.update(self.num_draws - self.bar.n)
+        return True
+
+    def draws(self) -> dict[str, Any]:
+        """Every collected field, as (chain, draw, ...) on the host."""
+        if len(self._blocks) > 1:
+            self._blocks = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self._blocks)]
+        return self._blocks[0]
+
+    def thin(self) -> None:
+        """Keep every second draw, from now on too."""
+        first = (self.num_draws + 1) % 2
+        self._blocks = [jax.tree.map(lambda leaf: leaf[:, first::2].copy(), self.draws())]
+        self.num_draws -= self.num_draws // 2
+        self.thinning *= 2
+
+    def state(self, rng_key: Array) -> EnsembleState:
+        """The state in NumPyro's form: all chains on one axis, and the ensembles stacked."""
+        ensembles = jax.tree.map(np.asarray, self.ensembles)
+        chains = [
+            chain_fields(ensemble, self.num_chains)
+            | {"z": self.target.layout.unflatten(ensemble.particles.position[: self.num_chains])}
+            for ensemble in ensembles
+        ]
+        return EnsembleState(
+            **jax.tree.map(lambda *parts: np.concatenate(parts), *chains),
+            rng_key=rng_key,
+            ensemble=jax.tree.map(lambda *parts: np.stack(parts), *ensembles),
+        )

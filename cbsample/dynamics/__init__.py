@@ -1,0 +1,1 @@
+"""The mathematics, as pure functions on arrays. Nothing here knows NumPyro."""

@@ -1,0 +1,148 @@
+"""Consensus-based sampling: the weights, the paper's step, and its Metropolis-adjusted form."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from cbsample.dynamics.metric import matmul
+from cbsample.dynamics.noise import normal_and_uniform
+from cbsample.particles import Evaluate, Particles, StepInfo, select
+
+MAX_DEGREES_OF_FREEDOM = 40
+_LOCAL_MOVE_PROBS = 0.02, 0.8
+
+
+class Consensus(NamedTuple):
+    """A mean m, and a lower-triangular factor L of the covariance C = LLᵀ."""
+
+    mean: Array
+    factor: Array
+
+    def whiten(self, position: Array) -> Array:
+        return solve_triangular(self.factor, (position - self.mean).T, lower=True).T
+
+    def colour(self, white: Array) -> Array:
+        return self.mean + matmul(white, self.factor.T)
+
+
+def triangular_factor(rows: Array) -> Array:
+    """The Cholesky factor of rowsᵀrows, without squaring its condition number."""
+    upper = jnp.linalg.qr(rows, mode="r")
+    return upper.T * jnp.where(jnp.diag(upper) < 0, -1, 1)
+
+
+def weights(potential: Array, beta: Array | float) -> Array:
+    """w ∝ exp(−βV), summing to one. Invalid points get none, unless all are invalid."""
+    valid = jnp.isfinite(potential)
+    excess = jnp.where(valid, potential - jnp.min(potential), 0)
+    return jax.nn.softmax(jnp.where(valid | ~jnp.any(valid), -beta * excess, -jnp.inf))
+
+
+def effective_size(weights: Array) -> Array:
+    return 1 / jnp.sum(weights**2)
+
+
+def adaptive_beta(potential: Array, fraction: float, max_beta: float) -> Array:
+    """The β ≤ max_beta whose weights' effective size is `fraction` of the valid points."""
+    wanted = fraction * jnp.sum(jnp.isfinite(potential))
+
+    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) / 2
+        too_sharp = effective_size(weights(potential, jnp.exp(middle))) < wanted
+        return jnp.where(too_sharp, low, middle), jnp.where(too_sharp, middle, high)
+
+    # In log space, since a failure may be coded as the largest finite potential.
+    bounds = jnp.log(jnp.array([jnp.finfo(potential.dtype).tiny, max_beta], potential.dtype))
+    return jnp.exp(lax.fori_loop(0, 20, bisect, (bounds[0], bounds[1]))[1])
+
+
+def weighted_consensus(position: Array, weights: Array) -> Consensus:
+    mean = position[0] + matmul(weights, position - position[0])
+    return Consensus(mean, triangular_factor(jnp.sqrt(weights)[:, None] * (position - mean)))
+
+
+def consensus_move(
+    position: Array, consensus: Consensus, alpha: Array | float, variance: Array, noise: Array
+) -> Array:
+    """m + α(x − m) + √((1 − α²)·variance) Lξ. The paper's λ is 1/variance."""
+    spread = jnp.sqrt((1 - alpha**2) * variance)
+    return consensus.colour(spread * noise) + alpha * (position - consensus.mean)
+
+
+def unadjusted_step(
+    key: Array, evaluate: Evaluate, particles: Particles, alpha: float, beta: Array
+) -> tuple[Particles, StepInfo]:
+    """The sampling step of Carrillo, Hoffmann, Stuart and Vaes, where λ = 1/(1 + β).
+
+    A particle whose move would be invalid stays where it is.
+    """
+    consensus = weighted_consensus(particles.position, weights(particles.potential, beta))
+    noise = jax.random.normal(key, particles.position.shape)
+    moved = evaluate(consensus_move(particles.position, consensus, alpha, 1 + beta, noise))
+    valid = jnp.isfinite(moved.potential)
+    info = StepInfo(valid.astype(float), jnp.zeros_like(valid), jnp.int32(1))
+    return select(valid, moved, particles), info
+
+
+class Proposal(NamedTuple):
+    """A frozen consensus with Student-t tails."""
+
+    consensus: Consensus
+    innovation: Array  # √(1 − α²): one proposes independently of the current point
+    degrees_of_freedom: Array  # ν; d + ν must be even
+    heavy_log_weight: Array  # above it, the consensus clearly underweights a point
+
+
+def _radius(proposal: Proposal, position: Array) -> Array:
+    return proposal.degrees_of_freedom + jnp.sum(proposal.consensus.whiten(position) ** 2, axis=1)
+
+
+def _log_weight(proposal: Proposal, potential: Array, radius: Array) -> Array:
+    power = (proposal.consensus.mean.size + proposal.degrees_of_freedom) / 2
+    return power * jnp.log(radius) - potential
+
+
+def log_weights(proposal: Proposal, particles: Particles) -> Array:
+    """The log of the posterior's density over the Student-t's, up to a constant."""
+    return _log_weight(proposal, particles.potential, _radius(proposal, particles.position))
+
+
+def _local_move_prob(proposal: Proposal, log_weight: Array) -> Array:
+    low, high = _LOCAL_MOVE_PROBS
+    return low + (high - low) * jax.nn.sigmoid(2 * (log_weight - proposal.heavy_log_weight))
+
+
+def adjusted_step(
+    key: Array, evaluate: Evaluate, particles: Particles, proposal: Proposal
+) -> tuple[Particles, StepInfo]:
+    """The consensus move as a Metropolis proposal, reversible for the Student-t distribution."""
+    consensus, innovation, freedom, _ = proposal
+    dimension = consensus.mean.size
+    num_exponentials = (dimension + MAX_DEGREES_OF_FREEDOM) // 2
+    noise, uniform = normal_and_uniform(key, particles.position.shape, 2 + num_exponentials)
+    # A sum of exponentials is an exact chi-squared draw, and far quicker than a gamma sampler.
+    shape = (dimension + freedom) / 2
+    used = jnp.arange(num_exponentials) < shape
+    chi_squared = -2 * jnp.sum(jnp.where(used, jnp.log(uniform[:, 2:]), 0), axis=1, keepdims=True)
+
+    # A point with a heavy weight would refuse distant proposals for long, so it tries near ones.
+    radius = _radius(proposal, particles.position)
+    log_weight = _log_weight(proposal, particles.potential, radius)
+    local_prob = _local_move_prob(proposal, log_weight)
+    local = uniform[:, 1] < local_prob
+    innovation *= jnp.where(local, (0.1 + 0.6 * uniform[:, 1] / local_prob), 1)
+    alpha = jnp.sqrt(1 - innovation**2)[:, None]
+    variance = radius[:, None] / chi_squared
+    moved = evaluate(consensus_move(particles.position, consensus, alpha, variance, noise))
+
+    new_log_weight = log_weights(proposal, moved)
+    back_prob = _local_move_prob(proposal, new_log_weight)
+    choice_ratio = jnp.where(local, back_prob / local_prob, (1 - back_prob) / (1 - local_prob))
+    log_ratio = new_log_weight - log_weight + jnp.log(choice_ratio)
+    probability = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
+    info = StepInfo(probability, jnp.zeros(probability.shape, bool), jnp.int32(1))
+    return select(uniform[:, 0] < probability, moved, particles), info

@@ -1,0 +1,1 @@
+"""The NumPyro kernels, and the plumbing that they share."""

@@ -1,0 +1,91 @@
+"""The state that NumPyro sees, and how an ensemble's trouble reaches the user."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbsample.errors import ConvergenceWarning
+from cbsample.kernels.ensemble import Ensemble, Trouble
+from cbsample.particles import PyTree, when
+
+MESSAGES = {
+    Trouble.UNSETTLED: (
+        "Warm-up ended before the ensemble had settled, so the draws may not represent the "
+        "posterior. Raise `num_warmup`, or let `cbsample.MCMC` choose it."
+    ),
+    Trouble.NEW_DATA: (
+        "The data or the model changed after warm-up began, so the ensemble has not settled on "
+        "this posterior. Set `mcmc.post_warmup_state = None` to warm up again."
+    ),
+    Trouble.IMPRECISE: (
+        "The potential is too large for this floating-point precision to resolve. Call "
+        "`numpyro.enable_x64()` at the start of the program, or drop large constant terms."
+    ),
+    Trouble.DIVERGED: "The particles diverged, because `step_size` is too large. Lower it.",
+    Trouble.NO_START: (
+        "The potential is not finite at any particle. Check the data for NaN, and the starting "
+        "values. A run with one chain names the site."
+    ),
+}
+
+
+class EnsembleState(NamedTuple):
+    """All fields but `ensemble` can be collected, and have a chain axis if there is one."""
+
+    z: PyTree  # unconstrained
+    potential_energy: Array
+    accept_prob: Array
+    diverging: Array
+    i: Array
+    settled: Array
+    num_evaluations: Array  # so far, by all particles of this chain's ensemble
+    rng_key: Array
+    ensemble: Ensemble
+
+
+CHAIN_FIELDS = EnsembleState._fields[1:-2]
+
+
+def chain_fields(ensemble: Ensemble, num_chains: int) -> dict[str, Any]:
+    """The values of `CHAIN_FIELDS`, from JAX or NumPy arrays."""
+    chains = slice(num_chains)
+    every = np.ones(num_chains, bool)
+    return {
+        "potential_energy": ensemble.particles.potential[chains],
+        "accept_prob": ensemble.info.accept_prob[chains],
+        "diverging": ensemble.info.diverging[chains],
+        "i": ensemble.iteration * every,
+        "settled": ensemble.warmup.settled & (ensemble.trouble != Trouble.NEW_DATA) & every,
+        "num_evaluations": ensemble.num_evaluations * every,
+    }
+
+
+def raise_if_fatal(trouble: int) -> None:
+    if trouble >= Trouble.DIVERGED:
+        raise ValueError(MESSAGES[Trouble(trouble)])
+
+
+def _announce_on_host(trouble: np.ndarray, announced: np.ndarray) -> np.ndarray:
+    code = int(np.asarray(trouble))
+    if code > np.asarray(announced):
+        raise_if_fatal(code)
+        warnings.warn(MESSAGES[Trouble(code)], ConvergenceWarning, stacklevel=1)
+    return np.asarray(trouble)
+
+
+def announce(ensemble: Ensemble) -> Ensemble:
+    """Warn or raise from inside compiled code, once for each new trouble."""
+
+    def call(announced: Array) -> Array:
+        # A callback with declared effects would put every step on JAX's slow dispatch path.
+        result = jax.ShapeDtypeStruct((), jnp.int32)
+        return jax.pure_callback(
+            _announce_on_host, result, ensemble.trouble, announced, vmap_method="sequential"
+        )
+
+    is_new = ensemble.trouble > ensemble.announced
+    return ensemble._replace(announced=when(is_new, call, ensemble.announced))

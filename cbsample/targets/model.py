@@ -1,0 +1,217 @@
+"""A NumPyro model bound to its arguments: its sites, its density, and why it may be invalid."""
+
+import importlib.util
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.infer.util import constrain_fn, potential_energy
+
+from cbsample.targets.target import Layout
+
+Site = dict[str, Any]
+
+
+def _is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def _is_continuous_latent(site: Site) -> bool:
+    return _is_latent(site) and not site["fn"].support.is_discrete
+
+
+def _placeholder(site: Site) -> Array | None:
+    """Any value in a latent site's support. Improper priors cannot be sampled for one."""
+    if not _is_continuous_latent(site) or site["value"] is not None:
+        return None
+    if isinstance(site["fn"], dist.Delta):
+        raise ValueError(
+            f"Latent site '{site['name']}' has a Delta distribution, so it cannot move. "
+            "Record it with `numpyro.deterministic` instead."
+        )
+    try:
+        transform = biject_to(site["fn"].support)
+    except NotImplementedError:
+        raise ValueError(
+            f"Latent site '{site['name']}' has support {site['fn'].support}, which NumPyro cannot "
+            "map to unconstrained space. Reparameterize it with `numpyro.handlers.reparam`."
+        ) from None
+    shape = site["kwargs"].get("sample_shape", ()) + transform.inverse_shape(site["fn"].shape())
+    return transform(jnp.zeros(shape))
+
+
+def _check_supported(site: Site) -> None:
+    name = site["name"]
+    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+        raise ValueError(
+            f"Plate '{name}' subsamples its data, but this kernel needs the full likelihood. "
+            "Remove its `subsample_size`."
+        )
+    if not _is_latent(site) or _is_continuous_latent(site):
+        return
+    if not site["fn"].has_enumerate_support or site["infer"].get("enumerate") == "sequential":
+        raise ValueError(
+            f"Latent site '{name}' is discrete and cannot be enumerated in parallel. Pass its "
+            "data with `obs=`, sum it out in the model, or give it a finite support."
+        )
+    if importlib.util.find_spec("funsor") is None:
+        raise ImportError(
+            f"Latent site '{name}' is discrete, and summing it out needs funsor. "
+            "Run `pip install funsor`, or pass the site's data with `obs=`."
+        )
+
+
+class BoundModel:
+    """A model with its arguments left concrete, and only the latent values abstract."""
+
+    def __init__(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._model = partial(model, *args, **kwargs)
+        self._arguments = {f"argument {i + 1}": value for i, value in enumerate(args)}
+        self._arguments |= {f"argument '{name}'": value for name, value in kwargs.items()}
+        self.latent_shapes: dict[str, tuple[int, ...]] = {}  # unconstrained
+        self.value_shapes: dict[str, tuple[int, ...]] = {}  # latent and deterministic sites
+        self.site_names: set[str] = set()
+        self._enumerates = False
+        self._plate_depth = 0
+        # Abstractly, because a concrete placeholder could fail the model's argument checks.
+        jax.eval_shape(lambda: self._inspect())
+        if not sum(map(np.prod, self.latent_shapes.values())):
+            raise ValueError(
+                "The model has no continuous latent site, so there is nothing to sample. "
+                "Give it a `numpyro.sample` statement without `obs=`."
+            )
+        self.layout = Layout.of({name: np.empty(s) for name, s in self.latent_shapes.items()})
+
+    def _trace(self, substitute_fn: Callable, key: Array | int = 0) -> dict[str, Site]:
+        seeded = handlers.seed(self._model, key)
+        return handlers.trace(handlers.substitute(seeded, substitute_fn=substitute_fn)).get_trace()
+
+    def _inspect(self) -> None:
+        for name, site in self._trace(_placeholder).items():
+            _check_supported(site)
+            self.site_names.add(name)
+            if site["type"] == "sample":
+                dims = [-frame.dim for frame in site["cond_indep_stack"] if frame.dim is not None]
+                self._plate_depth = max([self._plate_depth, *dims])
+            if _is_continuous_latent(site):
+                shape = jnp.shape(site["value"])
+                self.latent_shapes[name] = biject_to(site["fn"].support).inverse_shape(shape)
+                self.value_shapes[name] = shape
+            elif _is_latent(site):
+                self._enumerates = True
+            elif site["type"] == "deterministic":
+                self.value_shapes[name] = _shapes(site["value"])
+
+    def density(self, unconstrained: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        """The potential, and the values of the latent and deterministic sites."""
+        recorder = model = handlers.trace(self._model)
+        if self._enumerates:
+            from numpyro.contrib.funsor import config_enumerate, enum
+
+            model = enum(config_enumerate(recorder), -self._plate_depth - 1)
+        with handlers.seed(rng_seed=0):  # for `numpyro.param` initializers and `prng_key`
+            potential = potential_energy(model, (), {}, unconstrained, enum=self._enumerates)
+        values = {name: recorder.trace[name]["value"] for name in self.value_shapes}
+        if self._enumerates:
+            # A deterministic site that gained an enumeration axis has no one value to report.
+            values = {
+                name: value
+                for name, value in self._replay(unconstrained).items()
+                if name in unconstrained or _shapes(values[name]) == self.value_shapes[name]
+            }
+        return potential, values
+
+    def _replay(self, unconstrained: dict[str, Array]) -> dict[str, Array]:
+        seeded = handlers.seed(self._model, 0)
+        return constrain_fn(seeded, (), {}, unconstrained, return_deterministic=True)
+
+    def draw_start(self, strategy: Callable, key: Array) -> Array:
+        """One flat, unconstrained point from a NumPyro `init_strategy`."""
+
+        def start_value(site: Site) -> Array | None:
+            value = strategy(site) if _is_continuous_latent(site) else None
+            if value is None:
+                return None
+            value, shape = jnp.asarray(value, float), self.value_shapes[site["name"]]
+            if "_scan_current_index" in site["infer"]:
+                return value  # one step's value, or the whole series
+            try:
+                return jnp.broadcast_to(value, shape)
+            except ValueError:
+                raise ValueError(
+                    f"`init_strategy` gives site '{site['name']}' a value of shape {value.shape}. "
+                    f"Give it one of the site's shape, {shape}."
+                ) from None
+
+        trace = self._trace(start_value, key)
+        sites = {name: trace[name] for name in self.latent_shapes}
+        return self.layout.flatten(
+            {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in sites.items()}
+        )
+
+    def explain_invalid(self, position: Array) -> str | None:
+        """Name the site whose density is not finite at `position`, if there is one."""
+
+        @jax.jit
+        def check(position: Array) -> OrderedDict[str, tuple]:
+            values = self._replay(self.layout.unflatten(position))
+            trace = self._trace(lambda site: values.get(site["name"]) if _is_latent(site) else None)
+            samples = [site for site in trace.values() if site["type"] == "sample"]
+            return OrderedDict((site["name"], _site_checks(site)) for site in samples)
+
+        for name, checks in check(position).items():
+            finite_value, in_support, finite_density = checks
+            is_latent = name in self.latent_shapes
+            if is_latent and not finite_value:
+                return f"The start of site '{name}' is outside its support. Start it inside."
+            if finite_density:
+                continue
+            if not finite_value:
+                return (
+                    f"The data of site '{name}' contain NaN or infinite values. Drop those rows, "
+                    "or replace them and leave them out with `numpyro.handlers.mask`."
+                )
+            if not (is_latent or in_support):
+                return (
+                    f"The data of site '{name}' lie outside the support of its distribution. Check "
+                    "the data, or if the support depends on a latent site, start where it covers "
+                    "them with `init_strategy=init_to_value(values=...)`."
+                )
+            return f"The log density of site '{name}' is not finite. {self.remedy()}"
+        return None
+
+    def remedy(self) -> str:
+        """What to do about a density or gradient that is not finite."""
+        for label, value in self._arguments.items():
+            if any(map(_has_nan, jax.tree.leaves(value))):
+                return f"The model's {label} contains NaN: drop or fill in those values."
+        return (
+            "Check the data and the distribution's parameters, or start where they are valid "
+            "with `init_strategy=init_to_value(values=...)`."
+        )
+
+
+def _shapes(value: Any) -> Any:
+    return jax.tree.map(jnp.shape, value)
+
+
+def _site_checks(site: Site) -> tuple[Array, Array, Array]:
+    value, distribution = site["value"], site["fn"]
+    return (
+        jnp.all(jnp.isfinite(value)),
+        jnp.all(distribution.support(value)),
+        jnp.all(jnp.isfinite(distribution.log_prob(value))),
+    )
+
+
+def _has_nan(value: Any) -> bool:
+    array = np.asarray(value)
+    return bool(np.any(array != array))  # unlike isnan, this accepts strings and objects

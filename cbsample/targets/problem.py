@@ -1,0 +1,98 @@
+"""What the user gave (a model or a `potential_fn`, data, starts), checked and traced."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.infer import init_to_uniform, init_to_value
+
+from cbsample.particles import PyTree
+from cbsample.targets.model import BoundModel
+from cbsample.targets.program import Program
+from cbsample.targets.starts import Start
+from cbsample.targets.target import Differentiation, Layout, Target
+
+
+def is_traced(values: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+class Problem:
+    """The target of one run. `point` has the structure and shapes of `potential_fn`'s argument."""
+
+    def __init__(
+        self,
+        model: BoundModel | None,
+        potential_fn: Callable | None,
+        point: PyTree,
+        batch_ndim: int,
+        differentiation: Differentiation,
+    ) -> None:
+        self.model = model
+        if model is not None:
+            self.target = Target.trace(model.density, model.layout, differentiation)
+            return
+        assert potential_fn is not None
+        layout = Layout.of(point, batch_ndim)
+        if layout.size == 0:
+            raise ValueError(
+                "With `potential_fn`, the shape of a point is unknown. Pass one as "
+                "`run(..., init_params=...)`."
+            )
+        self.target = Target.trace(lambda z: (potential_fn(z), z), layout, differentiation)
+
+    def flatten(self, values: PyTree, batch_shape: tuple[int, ...], name: str) -> Array:
+        """Unconstrained values as rows, after checking them against the target's layout."""
+        layout = self.target.layout
+        expected = layout.unflatten(np.empty((*batch_shape, layout.size)))
+        shapes = [jax.tree.map(np.shape, tree) for tree in (values, expected)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"{name} has shapes {shapes[0]}, but the unconstrained latent sites have "
+                f"{shapes[1]}. To start only some sites, or on the constrained scale, use "
+                "`init_strategy=init_to_value(values=...)`."
+            )
+        if not is_traced(values):
+            for path, leaf in jax.tree.leaves_with_path(values):
+                if not np.all(np.isfinite(leaf)):
+                    where = jax.tree_util.keystr(path)
+                    raise ValueError(f"{name}{where} contains NaN or infinity. Give finite values.")
+        return layout.flatten(values, batch_shape).reshape(-1, layout.size)
+
+    def start_from(self, strategy: Callable) -> Start:
+        model = self.model
+        assert model is not None
+        strategy = partial(strategy)
+        if strategy.func is init_to_value:
+            unknown = sorted(strategy.keywords.get("values", {}).keys() - model.site_names)
+            if unknown:
+                raise ValueError(
+                    f"`init_to_value` names {unknown}, which the model does not have. "
+                    f"Use its latent sites: {sorted(model.latent_shapes)}."
+                )
+        if strategy.func is init_to_uniform:  # one flat draw compiles faster than one for each site
+            radius = strategy.keywords.get("radius", 2)
+            draw: Any = partial(
+                jax.random.uniform, shape=(model.layout.size,), minval=-radius, maxval=radius
+            )
+        else:
+            draw = partial(model.draw_start, strategy)
+        return Program.trace(draw, jax.random.key(0))
+
+    def refuse_start(self, position: Array) -> NoReturn:
+        """Raise the reason why `position`, like every other start, is invalid."""
+        cause = None if self.model is None else self.model.explain_invalid(position)
+        if cause is None:
+            point = jax.jit(Program.__call__)(self.target.program, position)
+            remedy = self.model.remedy() if self.model else "Check it, and `init_params`."
+            cause = f"The potential is {point.potential}. {remedy}"
+            if jnp.isfinite(point.potential):
+                gradients = jax.tree.leaves_with_path(self.target.layout.unflatten(point.gradient))
+                sites = [path for path, leaf in gradients if not jnp.all(jnp.isfinite(leaf))]
+                names = ", ".join(f"z{jax.tree_util.keystr(path)}" for path in sites)
+                cause = f"The gradient is not finite in {names}. {remedy} `CBS` needs no gradient."
+        raise ValueError(f"No valid starting point was found. {cause}")

@@ -1,0 +1,58 @@
+"""Starting points: valid, and spread out even when the user gives just one."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbsample.particles import Particles, replace_strays, select
+from cbsample.targets.program import Program
+from cbsample.targets.target import Target
+
+# The posterior's scale is unknown, so successive attempts try narrower and wider jitters.
+_JITTERS = (1e-2, 1e-3, 1e-1, 1e-4, 1.0, 1e-6, 1e-9, 1e-12, 3.0)
+_ATTEMPTS_FOR_HALF = len(_JITTERS)
+_ATTEMPTS_FOR_ANY = 100
+
+# A function from a key to one flat point, or given points of shape (K, d).
+Start = Program | Array
+
+
+class _Attempt(NamedTuple):
+    count: Array
+    particles: Particles
+
+
+def find_starts(
+    key: Array, target: Target, start: Start, num_particles: int
+) -> tuple[Particles, Array]:
+    """Valid particles and their cost in evaluations. If none is valid, the first candidates."""
+    rows = jnp.arange(num_particles)[:, None]
+
+    def candidates(attempt: Array) -> Array:
+        keys = jax.random.split(jax.random.fold_in(key, attempt), num_particles + 1)
+        if isinstance(start, Program):
+            points, repeated = start.map(keys[1:]), jnp.array(False)
+        else:
+            points, repeated = start[rows[:, 0] % len(start)], (rows >= len(start)) | (attempt > 0)
+        repeated |= jnp.all(points == points[0], axis=0) & ((rows > 0) | (attempt > 0))
+        width = jnp.array(_JITTERS)[attempt % len(_JITTERS)] * jnp.maximum(jnp.abs(points), 1)
+        noise = jax.random.uniform(keys[0], points.shape, minval=-1, maxval=1)
+        return jnp.where(repeated, points + width * noise, points)
+
+    def too_few(attempt: _Attempt) -> Array:
+        valid = jnp.mean(jnp.isfinite(attempt.particles.potential))
+        limit = jnp.where(valid > 0, _ATTEMPTS_FOR_HALF, _ATTEMPTS_FOR_ANY)
+        return (valid < 0.5) & (attempt.count < limit)
+
+    def redraw(attempt: _Attempt) -> _Attempt:
+        old, new = attempt.particles, target.evaluate(candidates(attempt.count))
+        better = (attempt.count == 0) | (jnp.isinf(old.potential) & jnp.isfinite(new.potential))
+        return _Attempt(attempt.count + 1, select(better, new, old))
+
+    shapes = jax.eval_shape(target.evaluate, jnp.zeros((num_particles, target.layout.size)))
+    empty = jax.tree.map(jnp.zeros_like, shapes)
+    empty = empty._replace(potential=empty.potential + jnp.inf)
+    attempts, particles = lax.while_loop(too_few, redraw, _Attempt(jnp.int32(0), empty))
+    return replace_strays(particles, jnp.isinf(particles.potential)), attempts * num_particles
