@@ -16,7 +16,8 @@ from cbsample.dynamics.consensus import Consensus, Proposal
 from cbsample.dynamics.metric import matmul
 from cbsample.particles import Evaluate, Particles, StepInfo, replace_strays, select, when
 
-_FIRST_WINDOW, _LONGEST_WINDOW = 6, 200
+_FIRST_WINDOW, _LATE_WINDOW, _LONGEST_WINDOW = 6, 20, 200
+_MAX_RESUMES = 2
 _TARGET_ACCEPT_PROB = 0.25
 _HEAVY_LOG_WEIGHT = 2.0  # above the median
 
@@ -32,6 +33,7 @@ class Moments(NamedTuple):
 class ProposalFit(NamedTuple):
     proposal: Proposal
     settled: Array
+    adrift: Array  # the consensus was still growing or moving in a late window
     moments: Moments
     window: window.Window
 
@@ -39,6 +41,7 @@ class ProposalFit(NamedTuple):
 class ConsensusWarmup(NamedTuple):
     search: search.Search
     settling: Any  # a ProposalFit, or a BurnIn for the unadjusted step
+    num_resumes: Array
 
     @property
     def settled(self) -> Array:
@@ -50,7 +53,7 @@ def init(
 ) -> ConsensusWarmup:
     start = search.init(particles)
     return ConsensusWarmup(
-        start, start_settling(particles, Consensus(start.now.mean, start.factor))
+        start, start_settling(particles, Consensus(start.now.mean, start.factor)), jnp.int32(0)
     )
 
 
@@ -65,11 +68,8 @@ def step(
     def search_step(carry: tuple) -> tuple:
         particles, found = search.step(key, evaluate, carry[0], state.search)
         # Ready at every step, because warm-up may be cut short at any.
-        return (
-            particles,
-            ConsensusWarmup(found, start_settling(particles, found.consensus)),
-            carry[2],
-        )
+        settling = start_settling(particles, found.consensus)
+        return particles, state._replace(search=found, settling=settling), carry[2]
 
     def settle_step(carry: tuple) -> tuple:
         particles, settling, info = settle(carry[0], carry[1].settling)
@@ -79,6 +79,15 @@ def step(
     carry = particles, state, StepInfo(ones, ones < 0, jnp.int32(1))
     arrived = state.search.arrived
     return when(arrived, settle_step, when(~arrived, search_step, carry))
+
+
+def resume_search_if_adrift(state: ConsensusWarmup) -> ConsensusWarmup:
+    """Metropolis steps widen a consensus slowly, so a search that ended too soon goes on."""
+    again = state.settling.adrift & state.search.arrived & (state.num_resumes < _MAX_RESUMES)
+    resumed = search.resume(state.search, state.settling.proposal.consensus)
+    return state._replace(
+        search=select(again, resumed, state.search), num_resumes=state.num_resumes + again
+    )
 
 
 def _no_moments(dimension: int) -> Moments:
@@ -93,7 +102,7 @@ def start_fit(particles: Particles, consensus: Consensus) -> ProposalFit:
     dimension, one = consensus.mean.size, jnp.ones(())
     proposal = Proposal(consensus, one, _even_freedom(8 * one, dimension), jnp.inf * one)
     opened = window.open_window(particles, _FIRST_WINDOW)
-    return ProposalFit(proposal, jnp.array(False), _no_moments(dimension), opened)
+    return ProposalFit(proposal, jnp.array(False), jnp.array(False), _no_moments(dimension), opened)
 
 
 def fit_step(
@@ -156,6 +165,7 @@ def _close_window(particles: Particles, fit: ProposalFit) -> tuple[Particles, Pr
     return particles, ProposalFit(
         proposal._replace(heavy_log_weight=heavy),
         settled,
+        (fit.window.length >= _LATE_WINDOW) & (change > 1.5 + 10 * noise),
         _no_moments(dimension),
         window.open_window(particles, length, summary),
     )

@@ -23,7 +23,7 @@ _SEARCH_LEAPFROG_STEPS = 2.9
 _FIRST_WINDOW, _LONGEST_WINDOW = 4, 64
 _TARGET_REJECTION = 0.16
 _TARGET_BLOCKED = 0.4
-_BLOW_UP, _BLOW_UP_PENALTY = 10.0, 6.0
+_FAILURE_PENALTY = 8.0
 _PATIENCE = 4
 _TURN = 1.8  # radians of the slowest oscillation per trajectory; past π/2, to offset rejections
 
@@ -68,16 +68,16 @@ def init(particles: Particles) -> KineticWarmup:
 def step(
     key: Array, evaluate: Evaluate, particles: Particles, state: KineticWarmup
 ) -> tuple[Particles, KineticWarmup, StepInfo]:
-    path, num_steps, uniform = langevin.propose(
-        key, evaluate, particles, state.tuning, state.step_scales
-    )
+    plan = langevin.draw_plan(key, state.tuning, particles.position.shape)
+    step_sizes = plan.step_sizes * state.step_scales
+    path = langevin.integrate(evaluate, state.tuning.metric, particles, plan.velocity, step_sizes, plan.num_steps)
     # Far from the posterior, a long fall is worth having even if it was integrated roughly.
     fall = jnp.maximum(
         particles.potential - path.end.potential - window.typical_gap(particles.position.shape[1]),
         0,
     )
     path = path._replace(energy_error=path.energy_error - 0.5 * fall)
-    moved, info = langevin.metropolis_test(particles, path, num_steps, uniform)
+    moved, info = langevin.metropolis_test(particles, path, plan)
 
     pairs = _weighted_pairs(particles, path, info, state)
     state = _adapt_steps(state, path, info)._replace(
@@ -118,8 +118,8 @@ def _adapt_steps(state: KineticWarmup, path: Trajectory, info: StepInfo) -> Kine
 
     # A forbidden region calls for shorter trajectories; smaller steps would not avoid it.
     rejected = jnp.mean(1 - langevin.accept_prob(path.energy_error))
-    # A trajectory that blows up marks a region that the step cannot enter, so it counts for more.
-    rejected += _BLOW_UP_PENALTY * jnp.mean(path.energy_error > _BLOW_UP)
+    # After warm-up, one failed trajectory costs every chain of the ensemble a retry.
+    rejected += _FAILURE_PENALTY * jnp.mean(path.energy_error > langevin.FAILED_ENERGY_ERROR)
     # Rejections grow as the step squared, which says how far too small a small step is.
     slack = jnp.log(_TARGET_REJECTION / (4 * rejected + 1e-3)) / 2
     gain = jnp.where(state.searching, 0, 1.5 / jnp.sqrt(1.0 + state.window.count))

@@ -62,13 +62,19 @@ def init(particles: Particles) -> Search:
     return Search(jnp.diag(spread), jnp.zeros_like(mean), marks, marks)
 
 
+def resume(search: Search, consensus: Consensus) -> Search:
+    """Search on from `consensus`."""
+    now = search.now._replace(mean=consensus.mean, spread=jnp.linalg.norm(consensus.factor, axis=1))
+    return Search(consensus.factor, jnp.zeros_like(search.travel), now, now)
+
+
 def _is_steady(old: Landmarks, new: Landmarks) -> Array:
     # No Gaussian is at rest on a curved posterior, so all but expansion is forgiven in time.
     leniency = 1 + new.time / 30
     expansion = new.log_volume - old.log_volume
     return (
         (-2 * leniency < expansion)
-        & (expansion < 1.5)
+        & (expansion < 1.3)
         & (jnp.abs(new.level - old.level) < leniency * (1 + 0.5 * math.sqrt(new.mean.size)))
         & jnp.all(jnp.abs(jnp.log(new.spread / old.spread)) < leniency * 0.8)
         & jnp.all(jnp.abs(new.mean - old.mean) < leniency * 1.5 * new.spread)

@@ -28,7 +28,7 @@ def _quantity_name(draws: PyTree, column: int) -> str:
     raise IndexError(column)
 
 
-def _all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
+def all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
     columns = np.concatenate(leaves, axis=2).transpose(2, 0, 1)
     # A deterministic site may be undefined for some draws, and more draws would not change that.
@@ -42,7 +42,7 @@ def assess(draws: PyTree, ensemble_of_chain: np.ndarray, target_ess: float) -> A
     """Judge draws of shape (chain, draw, ...). Constant quantities are ignored."""
     if jax.tree.leaves(draws)[0].shape[1] < MIN_DRAWS:
         return Assessment(["There are too few draws to judge convergence."], 4.0, 0.0)
-    found = _all_statistics(draws, ensemble_of_chain)
+    found = all_statistics(draws, ensemble_of_chain)
     if np.isnan(found.rhat).all():
         return Assessment(["No chain has moved. Check the model's density."], 4.0, 0.0)
     ess = np.minimum(found.bulk_ess, found.tail_ess)

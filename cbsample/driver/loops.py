@@ -26,7 +26,7 @@ def warm_up(
     end = ensemble.iteration + num_steps
 
     def unfinished(ensemble: Ensemble) -> Array:
-        cost = method.max_cost(ensemble.warmup) * len(ensemble.particles.position)
+        cost = method.max_cost(ensemble.warmup, tuning=True) * len(ensemble.particles.position)
         affordable = ensemble.num_evaluations + cost <= budget
         return ensemble.is_warming_up & affordable & (ensemble.trouble < Trouble.DIVERGED)
 
@@ -76,4 +76,4 @@ notice_new_data = jax.jit(life.notice_new_data)
 
 @jax.jit
 def max_cost(method: Method, ensemble: Ensemble) -> Array:
-    return method.max_cost(ensemble.warmup)
+    return method.max_cost(ensemble.warmup, tuning=False)

@@ -4,6 +4,8 @@ The drift is `Particles.gradient`, and `evaluate` sees the whole ensemble. For a
 drift is ∇V(xᵢ); for a functional F of the ensemble it is N∇ᵢF.
 """
 
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -12,13 +14,15 @@ from jax import Array, lax
 
 from cbsample.dynamics.metric import Metric
 from cbsample.dynamics.noise import normal_and_uniform
-from cbsample.particles import Evaluate, Particles, StepInfo, select
+from cbsample.particles import Evaluate, Particles, StepInfo, select, when
 
 _MAX_LEAPFROG_STEPS = 512
 _DIVERGENT_ENERGY_ERROR = 1000.0  # as in NUTS
 _DURATION_JITTER = 0.35
 _STEP_JITTER = 0.15
-_SHORT_STEP_PROB = 0.04
+_SHORT_STEP_PROB = 0.02
+_REFINEMENTS = 3, 8
+FAILED_ENERGY_ERROR = 5.0
 
 
 def overdamped_step(
@@ -93,39 +97,72 @@ def accept_prob(energy_error: Array) -> Array:
     return jnp.exp(-jnp.maximum(energy_error, 0))
 
 
-def propose(
-    key: Array,
-    evaluate: Evaluate,
-    particles: Particles,
-    tuning: KineticTuning,
-    step_scales: Array | float = 1.0,
-) -> tuple[Trajectory, Array, Array]:
-    """A trajectory from fresh velocities, its number of steps, and a uniform for each particle."""
-    velocity, uniform = normal_and_uniform(key, particles.position.shape, 4)
+class Plan(NamedTuple):
+    """The random choices of one step."""
+
+    velocity: Array
+    step_sizes: Array
+    num_steps: Array  # shared, so that the particles stay in lockstep
+    refinement: Array  # how many times finer a retry's steps are
+    uniforms: Array  # (N, 2), for the two Metropolis tests
+
+
+def draw_plan(key: Array, tuning: KineticTuning, shape: tuple[int, int]) -> Plan:
+    velocity, uniform = normal_and_uniform(key, shape, 6)
     duration_jitter = _DURATION_JITTER * (2 * uniform[0, 0] - 1)
     num_steps = tuning.num_steps(duration_jitter)
     step_size = jnp.minimum(tuning.duration * (1 + duration_jitter) / num_steps, tuning.step_size)
     jitter = 1 + _STEP_JITTER * (2 * uniform[:, 1] - 1)
-    # Rare short steps free a particle from a region that is too stiff for the shared step.
-    jitter = jnp.where(
-        uniform[:, 2] < _SHORT_STEP_PROB, 0.05 ** (uniform[:, 2] / _SHORT_STEP_PROB), jitter
-    )
-    step_sizes = step_size * step_scales * jitter
-    path = integrate(evaluate, tuning.metric, particles, velocity, step_sizes, num_steps)
-    return path, num_steps, uniform[:, 3]
+    # Rare short steps free a particle from a place that is too stiff even for a retry.
+    short = uniform[:, 2] / _SHORT_STEP_PROB
+    jitter = jnp.where(short < 1, 0.02**short, jitter)
+    refinement = jnp.where(uniform[0, 3] < 0.8, *_REFINEMENTS).astype(jnp.int32)
+    return Plan(velocity, step_size * jitter, num_steps, refinement, uniform[:, 4:])
 
 
-def metropolis_test(
-    particles: Particles, path: Trajectory, num_steps: Array, uniform: Array
-) -> tuple[Particles, StepInfo]:
+def metropolis_test(particles: Particles, path: Trajectory, plan: Plan) -> tuple[Particles, StepInfo]:
     probability = jnp.where(path.blocked, 0, accept_prob(path.energy_error))
-    diverging = path.energy_error > _DIVERGENT_ENERGY_ERROR
-    info = StepInfo(probability, diverging, num_steps)
-    return select(uniform < probability, path.end, particles), info
+    info = StepInfo(probability, path.energy_error > _DIVERGENT_ENERGY_ERROR, plan.num_steps)
+    return select(plan.uniforms[:, 0] < probability, path.end, particles), info
+
+
+def _retry_prob(path: Trajectory) -> Array:
+    failed = path.energy_error > FAILED_ENERGY_ERROR
+    return failed * jnp.where(path.blocked, 1, 1 - accept_prob(path.energy_error))
 
 
 def kinetic_step(
     key: Array, evaluate: Evaluate, particles: Particles, tuning: KineticTuning
 ) -> tuple[Particles, StepInfo]:
-    """Refresh the velocities, follow the kinetic dynamics, and accept or reject each particle."""
-    return metropolis_test(particles, *propose(key, evaluate, particles, tuning))
+    """Refresh the velocities, follow the kinetic dynamics, and accept or reject each particle.
+
+    A trajectory that fails is retried with finer steps, so that particles enter and leave stiff
+    regions. That is delayed rejection: it is exact because the retry is only accepted as far as
+    the coarse trajectory back from its end would have failed too.
+    """
+    plan = draw_plan(key, tuning, particles.position.shape)
+    follow = partial(integrate, evaluate, tuning.metric)
+    first = follow(particles, plan.velocity, plan.step_sizes, plan.num_steps)
+    moved, info = metropolis_test(particles, first, plan)
+    retrying = (_retry_prob(first) > 0) & (plan.uniforms[:, 0] >= info.accept_prob)
+
+    def leg(last: Trajectory, refinement: Array) -> tuple[Trajectory, Trajectory]:
+        path = follow(last.end, -last.velocity, plan.step_sizes / refinement, plan.num_steps * refinement)
+        return path, path
+
+    def retry(result: tuple[Particles, StepInfo]) -> tuple[Particles, StepInfo]:
+        start = first._replace(end=particles, velocity=-plan.velocity)
+        # One scan over both legs, so that the model is compiled once for the two.
+        legs = lax.scan(leg, start, jnp.array([plan.refinement, 1], jnp.int32))[1]
+        fine, back = (jax.tree.map(itemgetter(i), legs) for i in range(2))
+        ratio = jnp.exp(-fine.energy_error) * _retry_prob(back) / _retry_prob(first)
+        accepted = retrying & ~fine.blocked & (plan.uniforms[:, 1] < ratio)
+        diverging = retrying & (fine.energy_error > _DIVERGENT_ENERGY_ERROR)
+        cost = plan.num_steps * (plan.refinement + 2)
+        return select(accepted, fine.end, result[0]), StepInfo(info.accept_prob, diverging, cost)
+
+    return when(jnp.any(retrying), retry, (moved, info))
+
+
+def max_kinetic_cost(tuning: KineticTuning) -> Array:
+    return tuning.num_steps() * (max(_REFINEMENTS) + 2)

@@ -37,7 +37,8 @@ class AdjustedConsensus(Method):
         self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
     ) -> tuple[Particles, Any, StepInfo]:
         settle = partial(adaptation.fit_step, key, evaluate)
-        return adaptation.step(key, evaluate, particles, warmup, adaptation.start_fit, settle)
+        moved, warmup, info = adaptation.step(key, evaluate, particles, warmup, adaptation.start_fit, settle)
+        return moved, adaptation.resume_search_if_adrift(warmup), info
 
     def step(
         self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array

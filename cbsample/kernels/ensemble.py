@@ -37,8 +37,8 @@ class Method(ABC):
         """The warm-up steps after which waiting longer is unlikely to help."""
         return 2**30
 
-    def max_cost(self, warmup: Any) -> Array:
-        """The most evaluations per particle that the next step can take."""
+    def max_cost(self, warmup: Any, tuning: bool) -> Array:
+        """The most evaluations per particle that the next `warmup_step`, or `step`, can take."""
         return jnp.int32(1)
 
     def has_diverged(self, info: StepInfo) -> Array:

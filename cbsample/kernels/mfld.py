@@ -29,8 +29,8 @@ class KineticLangevin(Method):
     def patience(self, dimension: int) -> int:
         return 600
 
-    def max_cost(self, warmup: Any) -> Array:
-        return warmup.tuning.num_steps()
+    def max_cost(self, warmup: Any, tuning: bool) -> Array:
+        return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)
 
     def init(self, particles: Particles) -> Any:
         return kinetic.init(particles)
