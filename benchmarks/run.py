@@ -81,7 +81,9 @@ def print_summary(results, samplers, num_seeds):
                 getattr(found[name], field) / max(getattr(found[peer], field) for peer in nuts)
                 for found in (results.values() if nuts else ())
             ]
-            return f"{geometric_mean(ratios):.2f}" if ratios and np.all(np.isfinite(ratios)) else "-"
+            return (
+                f"{geometric_mean(ratios):.2f}" if ratios and np.all(np.isfinite(ratios)) else "-"
+            )
 
         print_cells(
             name,
@@ -105,7 +107,9 @@ def main():
     parser.add_argument("--cache", type=Path, default=Path("build/references"), metavar="DIR")
     options = parser.parse_args()
     if not (options.posteriordb / "posterior_database").is_dir():
-        parser.error(f"{options.posteriordb} has no posterior_database folder. Pass a clone of posteriordb.")
+        parser.error(
+            f"{options.posteriordb} has no posterior_database folder. Pass a clone of posteriordb."
+        )
     jax.config.update("jax_enable_x64", not options.float32)
     seeds = range(options.first_seed, options.first_seed + options.seeds)
 

@@ -100,7 +100,9 @@ def peer(posterior, build, num_chains=1):
     def constrain(position):
         # NumPyro's own `postprocess_fn` misses supports that depend on other sites.
         values = unravel(position)
-        return constrain_fn(posterior.model, (posterior.data,), {}, values, return_deterministic=True)
+        return constrain_fn(
+            posterior.model, (posterior.data,), {}, values, return_deterministic=True
+        )
 
     warm_up, step = build(potential, example.size)
 
@@ -186,7 +188,9 @@ SAMPLERS = {
     "MFLD": partial(ours, cbsample.MFLD),
     "CBS": partial(ours, cbsample.CBS),
     "NUTS": partial(peer, build=partial(numpyro_kernel, NUTS, 1000)),
-    "NUTS-dense": partial(peer, build=partial(numpyro_kernel, partial(NUTS, dense_mass=True), 1000)),
+    "NUTS-dense": partial(
+        peer, build=partial(numpyro_kernel, partial(NUTS, dense_mass=True), 1000)
+    ),
     "NUTS-low-rank": partial(peer, build=low_rank_nuts),
     "AIES": aies,
     "MFLD-stock": partial(ours_under_stock_mcmc, cbsample.MFLD),

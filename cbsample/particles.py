@@ -51,7 +51,9 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     Under `jax.vmap`, `lax.cond` runs both branches always. A loop of at most one trip does not.
     """
     return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (False, update(carry[1])), (condition, state)
+        lambda carry: carry[0],
+        lambda carry: (jnp.array(False), update(carry[1])),
+        (condition, state),
     )[1]
 
 

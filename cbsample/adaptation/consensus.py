@@ -150,7 +150,7 @@ def _close_window(particles: Particles, fit: ProposalFit) -> tuple[Particles, Pr
     summary = window.summarize(fit.window)
     # The expected squared error of the whitened covariance, from its effective sample size.
     noise = dimension * (dimension + 1) * jnp.mean(summary.memory) / num_particles
-    means = Moments(*(total / (num_particles * fit.window.count) for total in fit.moments))
+    means = Moments(*(total / (num_particles * fit.window.steps) for total in fit.moments))
     proposal, change = _refit(fit.proposal, means, noise)
     heavy = jnp.median(dynamics.log_weights(proposal, particles)) + _HEAVY_LOG_WEIGHT
 

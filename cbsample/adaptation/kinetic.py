@@ -70,7 +70,9 @@ def step(
 ) -> tuple[Particles, KineticWarmup, StepInfo]:
     plan = langevin.draw_plan(key, state.tuning, particles.position.shape)
     step_sizes = plan.step_sizes * state.step_scales
-    path = langevin.integrate(evaluate, state.tuning.metric, particles, plan.velocity, step_sizes, plan.num_steps)
+    path = langevin.integrate(
+        evaluate, state.tuning.metric, particles, plan.velocity, step_sizes, plan.num_steps
+    )
     # Far from the posterior, a long fall is worth having even if it was integrated roughly.
     fall = jnp.maximum(
         particles.potential - path.end.potential - window.typical_gap(particles.position.shape[1]),
@@ -81,7 +83,7 @@ def step(
 
     pairs = _weighted_pairs(particles, path, info, state)
     state = _adapt_steps(state, path, info)._replace(
-        pairs=metric_fit.record_pairs(state.pairs, state.window.count, pairs),
+        pairs=metric_fit.record_pairs(state.pairs, state.window.steps, pairs),
         window=window.record(state.window, moved),
     )
     moved, state = when(state.window.is_full, lambda both: _close_window(*both), (moved, state))
@@ -122,7 +124,7 @@ def _adapt_steps(state: KineticWarmup, path: Trajectory, info: StepInfo) -> Kine
     rejected += _FAILURE_PENALTY * jnp.mean(path.energy_error > langevin.FAILED_ENERGY_ERROR)
     # Rejections grow as the step squared, which says how far too small a small step is.
     slack = jnp.log(_TARGET_REJECTION / (4 * rejected + 1e-3)) / 2
-    gain = jnp.where(state.searching, 0, 1.5 / jnp.sqrt(1.0 + state.window.count))
+    gain = jnp.where(state.searching, 0, 1.5 / jnp.sqrt(1.0 + state.window.steps))
     change = jnp.maximum(_TARGET_REJECTION - rejected, -0.6) + jnp.clip(slack, 0, 1)
     blocked = jnp.mean(path.blocked)
     return state._replace(
@@ -147,7 +149,7 @@ def _close_window(particles: Particles, state: KineticWarmup) -> tuple[Particles
     ratio = jnp.where(jnp.isfinite(jnp.log(ratio)), ratio, 1)
     usable = jnp.all(jnp.isfinite(jnp.log(metric.variances())))
     metric, ratio = select(usable, (metric, ratio), (old.metric, jnp.ones_like(ratio)))
-    metric_change = jnp.max(jnp.abs(jnp.log(metric.variances() / old.metric.variances()))) / 2
+    metric_change = metric_fit.change(old.metric, metric)
 
     leaders = _leaders(particles)
     resting = state.leaders - leaders < 1 + math.sqrt(dimension)

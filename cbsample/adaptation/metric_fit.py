@@ -50,6 +50,15 @@ def frequency(metric: Metric, pairs: Pairs) -> Array:
     return jnp.sqrt(force / work)
 
 
+def change(old: Metric, new: Metric) -> Array:
+    """How far a refit moved the metric, as the log of a ratio of lengths."""
+    largest = jnp.max(jnp.abs(jnp.log(new.variances() / old.variances()))) / 2
+    if isinstance(old, LowRankMetric) and isinstance(new, LowRankMetric):
+        # One long direction among thousands hardly shows in the variances, and grows slowly.
+        return jnp.maximum(largest, 3 * jnp.log(new.stretch.max() / old.stretch.max()))
+    return largest
+
+
 def _spectral(matrix: Array) -> Callable[[float], Array]:
     """Powers of a positive definite matrix, from one eigendecomposition."""
     values, vectors = jnp.linalg.eigh(matrix)

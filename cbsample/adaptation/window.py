@@ -18,13 +18,13 @@ class Summary(NamedTuple):
 
     @property
     def memory(self) -> Array:
-        """The share of each coordinate's variance that is between particles: 1/(effective steps)."""
+        """Each coordinate's share of variance between particles: 1/(effective steps)."""
         return self.between[:-1] / self.variance[:-1]
 
 
 class Window(NamedTuple):
     length: Array
-    count: Array
+    steps: Array
     origin: Array  # sums are taken about it, so that float32 keeps the variance
     totals: Array  # (N, d + 1)
     squares: Array
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
     @property
     def is_full(self) -> Array:
-        return self.count >= self.length
+        return self.steps >= self.length
 
 
 def _features(particles: Particles) -> Array:
@@ -46,7 +46,7 @@ def open_window(
     zero = jnp.zeros_like(features[0])
     return Window(
         length=jnp.asarray(length, jnp.int32),
-        count=jnp.int32(0),
+        steps=jnp.int32(0),
         origin=features[jnp.argmin(particles.potential)],
         totals=jnp.zeros_like(features),
         squares=zero,
@@ -57,16 +57,16 @@ def open_window(
 def record(window: Window, particles: Particles) -> Window:
     offset = _features(particles) - window.origin
     return window._replace(
-        count=window.count + 1,
+        steps=window.steps + 1,
         totals=window.totals + offset,
         squares=window.squares + jnp.mean(offset**2, axis=0),
     )
 
 
 def summarize(window: Window) -> Summary:
-    own_means = window.totals / window.count
+    own_means = window.totals / window.steps
     mean = own_means.mean(axis=0)
-    variance = jnp.maximum(window.squares / window.count - mean**2, 0)
+    variance = jnp.maximum(window.squares / window.steps - mean**2, 0)
     return Summary(window.origin + mean, variance, own_means.var(axis=0))
 
 
@@ -95,7 +95,7 @@ def typical_gap(dimension: int) -> float:
 
 def find_strays(window: Window, particles: Particles) -> Array:
     """Particles that spent the window, and end it, far above the others' potential."""
-    own_mean = window.totals[:, -1] / window.count + window.origin[-1]
+    own_mean = window.totals[:, -1] / window.steps + window.origin[-1]
     lower, median = jnp.quantile(particles.potential, jnp.array([0.1, 0.5]))
     gap = typical_gap(particles.position.shape[1]) + 3 * (median - lower)
     return ~(jnp.minimum(own_mean, particles.potential) <= median + gap)

@@ -9,12 +9,16 @@ from cbsample.diagnostics.statistics import MIN_DRAWS, Statistics, statistics
 from cbsample.particles import PyTree
 
 MAX_RHAT = 1.01
+_SD_ERROR_FACTOR = 2.2  # over the error that `target_ess` Gaussian draws have
+_MAX_KURTOSIS = 30  # beyond it the sd may not exist, so waiting for it is futile
 
 
 class Assessment(NamedTuple):
     problems: list[str]
     shortfall: float  # the draws that are probably needed, over those that there are
-    min_ess: float
+    min_ess: float = 0.0
+    # The same ratio for precise sds. Ranks hide one long visit to a far tail, and the sd does not.
+    sd_shortfall: float = 0.0
 
 
 def _quantity_name(draws: PyTree, column: int) -> str:
@@ -41,10 +45,10 @@ def all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
 def assess(draws: PyTree, ensemble_of_chain: np.ndarray, target_ess: float) -> Assessment:
     """Judge draws of shape (chain, draw, ...). Constant quantities are ignored."""
     if jax.tree.leaves(draws)[0].shape[1] < MIN_DRAWS:
-        return Assessment(["There are too few draws to judge convergence."], 4.0, 0.0)
+        return Assessment(["There are too few draws to judge convergence."], 4.0)
     found = all_statistics(draws, ensemble_of_chain)
     if np.isnan(found.rhat).all():
-        return Assessment(["No chain has moved. Check the model's density."], 4.0, 0.0)
+        return Assessment(["No chain has moved. Check the model's density."], 4.0)
     ess = np.minimum(found.bulk_ess, found.tail_ess)
 
     def describe(shortfall: np.ndarray, finding: str, values: np.ndarray) -> list[str]:
@@ -67,4 +71,6 @@ def assess(draws: PyTree, ensemble_of_chain: np.ndarray, target_ess: float) -> A
             found.nested_rhat,
         ),
     ]
-    return Assessment(problems, float(np.nanmax(needs)), float(np.nanmin(ess)))
+    sd_error = np.max(found.sd_error, where=found.kurtosis < _MAX_KURTOSIS, initial=0)
+    sd_shortfall = 2 * target_ess * (sd_error / _SD_ERROR_FACTOR) ** 2
+    return Assessment(problems, np.nanmax(needs), np.nanmin(ess), sd_shortfall)

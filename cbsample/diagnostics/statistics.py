@@ -1,4 +1,4 @@
-"""ArviZ's bulk ESS, tail ESS and R-hats, for many quantities at once.
+"""ArviZ's ESS, R-hats and Monte Carlo error, for many quantities at once.
 
 The definitions are those of Vehtari et al. (2021) and Margossian et al. (2024), and the tests
 hold them equal to ArviZ's. ArviZ loops over quantities in Python, which takes longer than
@@ -20,6 +20,8 @@ class Statistics(NamedTuple):
     tail_ess: np.ndarray
     rhat: np.ndarray
     nested_rhat: np.ndarray  # across ensembles
+    sd_error: np.ndarray  # the Monte Carlo error of the sd, over the sd
+    kurtosis: np.ndarray
 
 
 def _split(draws: np.ndarray) -> np.ndarray:
@@ -93,11 +95,16 @@ def _block_statistics(draws: np.ndarray, ensemble_of_chain: np.ndarray) -> Stati
     folded = _normal_scores(np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
     tails = np.quantile(draws, [0.05, 0.95], axis=(1, 2), keepdims=True)
     ensemble_of_half = np.tile(ensemble_of_chain, 2)
+    squares = (draws - draws.mean(axis=(1, 2), keepdims=True)) ** 2
+    squares /= squares.mean(axis=(1, 2), keepdims=True)
+    kurtosis = np.mean(squares**2, axis=(1, 2))
     return Statistics(
         bulk_ess=_ess(scores),
         tail_ess=np.minimum(*(_ess((halves <= tail).astype(float)) for tail in tails)),
         rhat=np.fmax(_rhat(scores), _rhat(folded)),
         nested_rhat=np.fmax(*(_nested_rhat(x, ensemble_of_half) for x in (scores, folded))),
+        sd_error=np.sqrt((kurtosis - 1) / _ess(_split(squares))) / 2,
+        kurtosis=kurtosis,
     )
 
 

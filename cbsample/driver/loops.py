@@ -37,7 +37,7 @@ def warm_up(
     return ensemble, ~unfinished(ensemble)
 
 
-@partial(jax.jit, static_argnames=("num_chains", "fields"))
+@partial(jax.jit, static_argnames="num_chains")
 def draw(
     key: Array,
     method: Method,
@@ -46,7 +46,6 @@ def draw(
     num_draws: int,
     thinning: int,
     num_chains: int,
-    fields: tuple[str, ...],
 ) -> tuple[Ensemble, dict[str, Any], Array]:
     """Take up to `num_draws`, as many as fit a block: the ensemble, the block, and the count."""
 
@@ -56,8 +55,7 @@ def draw(
 
     def report(ensemble: Ensemble) -> dict[str, Any]:
         sites = target.constrain(ensemble.particles.take(slice(num_chains)))
-        available = chain_fields(ensemble, num_chains)
-        return {"z": sites} | {name: available[name] for name in fields}
+        return {"z": sites, **chain_fields(ensemble, num_chains)}
 
     def take_draw(index: Array, carry: tuple) -> tuple:
         ensemble = lax.fori_loop(0, thinning, step, carry[0])
@@ -68,10 +66,17 @@ def draw(
     capacity = max(1, min(capacity, _BLOCK_DRAWS))
     block = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)
     count = jnp.minimum(num_draws, capacity)
-    return *lax.fori_loop(0, count, take_draw, (ensemble, block)), count
+    ensemble, block = lax.fori_loop(0, count, take_draw, (ensemble, block))
+    return ensemble, block, count
 
 
 notice_new_data = jax.jit(life.notice_new_data)
+
+
+@jax.jit
+def log_mass(method: Method, ensemble: Ensemble) -> Array:
+    """The posterior mass around an ensemble, up to a constant, were it Gaussian there."""
+    return method.log_volume(ensemble.warmup) - jnp.median(ensemble.particles.potential)
 
 
 @jax.jit

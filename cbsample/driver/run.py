@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from cbsample.driver import loops
-from cbsample.kernels.ensemble import Ensemble, Method
+from cbsample.kernels.ensemble import Ensemble, Method, Trouble
 from cbsample.kernels.state import EnsembleState, chain_fields, raise_if_fatal
 from cbsample.targets.target import Target
 
 UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
 _CHUNK_SECONDS = 0.2
+_NEGLIGIBLE_LOG_MASS = 4.0
 
 
 def _chunk_lengths() -> Iterator[int]:
@@ -35,16 +36,16 @@ class Run:
         self,
         method: Method,
         target: Target,
-        ensembles: list[Ensemble],
         keys: list[Array],
         num_chains: int,
-        fields: tuple[str, ...],
-        thinning: int,
         bar: tqdm,
+        ensembles: list[Ensemble],
     ) -> None:
-        self.method, self.target, self.ensembles, self.keys = method, target, ensembles, keys
-        self.num_chains, self.fields, self.thinning, self.bar = num_chains, fields, thinning, bar
+        self.method, self.target, self.keys = method, target, keys
+        self.num_chains, self.bar, self.ensembles = num_chains, bar, ensembles
+        self.thinning = 1
         self.num_draws = 0
+        self._fields: tuple[str, ...] = ()
         self._blocks: list[dict[str, Any]] = []
         self._lengths = _chunk_lengths()
 
@@ -53,15 +54,19 @@ class Run:
         return sum(int(ensemble.num_evaluations) for ensemble in self.ensembles)
 
     @property
-    def trouble(self) -> int:
-        return max(int(ensemble.trouble) for ensemble in self.ensembles)
+    def trouble(self) -> Trouble:
+        return Trouble(int(np.bitwise_or.reduce([int(e.trouble) for e in self.ensembles])))
+
+    @property
+    def iteration(self) -> int:
+        return max(int(ensemble.iteration) for ensemble in self.ensembles)
 
     @property
     def ensemble_of_chain(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.ensembles)), self.num_chains)
 
     def warm_up(self, budget: int) -> None:
-        """Tune each ensemble until it settles, or reaches its `num_warmup` or its share of budget."""
+        """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget."""
         share = budget // len(self.ensembles)
         for length in _chunk_lengths():
             results = [
@@ -70,14 +75,28 @@ class Run:
             ]
             self.ensembles = [ensemble for ensemble, _ in results]
             raise_if_fatal(self.trouble)
-            self.bar.update(max(int(e.iteration) for e in self.ensembles) - self.bar.n)
+            self.bar.update(self.iteration - self.bar.n)
             if all(finished for _, finished in results):
                 return
+
+    def find_lost(self) -> list[int]:
+        """The ensembles that sit in a mode with next to no mass, compared with another's."""
+        masses = np.array([loops.log_mass(self.method, ensemble) for ensemble in self.ensembles])
+        settled = [bool(ensemble.warmup.settled) for ensemble in self.ensembles]
+        margin = _NEGLIGIBLE_LOG_MASS + self.target.layout.size**0.5  # the estimates are noisy
+        return np.flatnonzero(
+            masses < np.max(masses, where=settled, initial=-np.inf) - margin
+        ).tolist()
+
+    def replace(self, index: int, ensemble: Ensemble) -> None:
+        """Put a new ensemble in an old one's place. It takes over the old one's cost."""
+        cost = int(ensemble.num_evaluations) + int(self.ensembles[index].num_evaluations)
+        self.ensembles[index] = ensemble._replace(num_evaluations=jax.device_put(np.int32(cost)))
 
     def _advance(self, index: int, num_draws: int, thinning: int) -> tuple[dict[str, Any], Array]:
         arguments = self.keys[index], self.method, self.target, self.ensembles[index]
         self.ensembles[index], block, count = loops.draw(
-            *arguments, num_draws, thinning, self.num_chains, self.fields
+            *arguments, num_draws, thinning, self.num_chains
         )
         return block, count
 
@@ -98,6 +117,12 @@ class Run:
                 jax.block_until_ready(self._advance(index, 1, num_steps))
                 self.bar.update(min(int(e.iteration) for e in self.ensembles) - self.bar.n)
 
+    def begin_sampling(self, fields: tuple[str, ...], thinning: int) -> None:
+        self._fields, self.thinning = fields, thinning
+        self.bar.set_description_str("sample", refresh=False)
+        self.bar.unit = "draw"
+        self.bar.reset()
+
     def draw_to(self, num_draws: int, budget: int) -> bool:
         """Draw until each chain has `num_draws`. False if the budget ended first."""
         self.bar.total = num_draws
@@ -114,7 +139,8 @@ class Run:
             def join(*parts: Array, count: int = count) -> np.ndarray:
                 return np.concatenate([np.asarray(p)[:count].swapaxes(0, 1) for p in parts])
 
-            self._blocks.append(jax.tree.map(join, *(block for block, _ in results)))
+            kept = [{name: block[name] for name in self._fields} for block, _ in results]
+            self._blocks.append(jax.tree.map(join, *kept))
             self.num_draws += count
             self.bar.update(self.num_draws - self.bar.n)
         return True

@@ -107,7 +107,7 @@ class Plan(NamedTuple):
     uniforms: Array  # (N, 2), for the two Metropolis tests
 
 
-def draw_plan(key: Array, tuning: KineticTuning, shape: tuple[int, int]) -> Plan:
+def draw_plan(key: Array, tuning: KineticTuning, shape: tuple[int, ...]) -> Plan:
     velocity, uniform = normal_and_uniform(key, shape, 6)
     duration_jitter = _DURATION_JITTER * (2 * uniform[0, 0] - 1)
     num_steps = tuning.num_steps(duration_jitter)
@@ -120,7 +120,9 @@ def draw_plan(key: Array, tuning: KineticTuning, shape: tuple[int, int]) -> Plan
     return Plan(velocity, step_size * jitter, num_steps, refinement, uniform[:, 4:])
 
 
-def metropolis_test(particles: Particles, path: Trajectory, plan: Plan) -> tuple[Particles, StepInfo]:
+def metropolis_test(
+    particles: Particles, path: Trajectory, plan: Plan
+) -> tuple[Particles, StepInfo]:
     probability = jnp.where(path.blocked, 0, accept_prob(path.energy_error))
     info = StepInfo(probability, path.energy_error > _DIVERGENT_ENERGY_ERROR, plan.num_steps)
     return select(plan.uniforms[:, 0] < probability, path.end, particles), info
@@ -147,7 +149,9 @@ def kinetic_step(
     retrying = (_retry_prob(first) > 0) & (plan.uniforms[:, 0] >= info.accept_prob)
 
     def leg(last: Trajectory, refinement: Array) -> tuple[Trajectory, Trajectory]:
-        path = follow(last.end, -last.velocity, plan.step_sizes / refinement, plan.num_steps * refinement)
+        path = follow(
+            last.end, -last.velocity, plan.step_sizes / refinement, plan.num_steps * refinement
+        )
         return path, path
 
     def retry(result: tuple[Particles, StepInfo]) -> tuple[Particles, StepInfo]:

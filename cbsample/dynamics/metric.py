@@ -26,6 +26,9 @@ class DenseMetric(NamedTuple):
         """The diagonal of LLᵀ."""
         return jnp.sum(self.factor**2, axis=1)
 
+    def log_determinant(self) -> Array:
+        return jnp.linalg.slogdet(self.factor)[1]
+
     def rescaled(self, scale: Array) -> "DenseMetric":
         """diag(scale) L."""
         return DenseMetric(scale[:, None] * self.factor)
@@ -51,6 +54,9 @@ class LowRankMetric(NamedTuple):
         inside = self.basis**2
         outside = jnp.maximum(1 - inside.sum(axis=1), 0)
         return self.scale**2 * (outside + matmul(inside, self.stretch**2))
+
+    def log_determinant(self) -> Array:
+        return jnp.sum(jnp.log(self.scale)) + jnp.sum(jnp.log(self.stretch))
 
     def rescaled(self, scale: Array) -> "LowRankMetric":
         return self._replace(scale=scale * self.scale)

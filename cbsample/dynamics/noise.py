@@ -6,7 +6,7 @@ from jax import Array
 from jax.scipy.special import erfinv
 
 
-def normal_and_uniform(key: Array, shape: tuple[int, int], num_uniform: int) -> tuple[Array, Array]:
+def normal_and_uniform(key: Array, shape: tuple[int, ...], num_uniform: int) -> tuple[Array, Array]:
     """Standard normals of shape (N, d), and uniforms on (0, 1) of shape (N, num_uniform)."""
     rows, columns = shape
     uniform = jax.random.uniform(key, (rows, columns + num_uniform))

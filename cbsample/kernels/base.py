@@ -30,6 +30,7 @@ from cbsample.targets.target import Differentiation, Target
 
 # `postprocess_fn` is given only `z`, so values that the particles carry travel under this key.
 _CARRIED = "_carried_sites"
+_MAX_ENSEMBLE_VALUES = 2**27
 
 
 class EnsembleKernel(MCMCKernel):
@@ -77,15 +78,20 @@ class EnsembleKernel(MCMCKernel):
 
     def ensemble_size(self, dimension: int, num_chains: int) -> int:
         method = self.method()
-        if self.num_particles is None:
-            return max(method.default_num_particles(dimension), num_chains)
+        size = self.num_particles or max(method.default_num_particles(dimension), num_chains)
         needed = max(method.min_num_particles(dimension), num_chains)
-        if self.num_particles < needed:
+        if size < needed:
             raise ValueError(
-                f"`num_particles` is {self.num_particles}, but {num_chains} chain(s) in "
-                f"{dimension} dimension(s) need at least {needed}. Raise it, or leave it out."
+                f"`num_particles` is {size}, but {num_chains} chain(s) in {dimension} "
+                f"dimension(s) need at least {needed}. Raise it, or leave it out."
             )
-        return self.num_particles
+        if size * dimension > _MAX_ENSEMBLE_VALUES:
+            raise ValueError(
+                f"{size:,} particles in {dimension:,} dimensions need {size * dimension:,} values "
+                f"for each copy, and the limit is {_MAX_ENSEMBLE_VALUES:,}. Lower `num_particles`, "
+                "or use `MFLD`, whose memory is linear in the dimension."
+            )
+        return size
 
     def start_of(
         self, problem: Problem, init_params: PyTree, chain_shape: tuple[int, ...]
@@ -99,7 +105,7 @@ class EnsembleKernel(MCMCKernel):
     ) -> Ensemble:
         size = self.ensemble_size(problem.target.layout.size, num_chains)
         ensemble = life.start(key, self.method(), problem.target, start, num_warmup, size)
-        if not is_traced(ensemble) and int(ensemble.trouble) == Trouble.NO_START:
+        if not is_traced(ensemble) and int(ensemble.trouble) & Trouble.NO_START:
             problem.refuse_start(ensemble.particles.position[0])
         return ensemble
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import init_to_uniform
 
@@ -30,6 +31,9 @@ class AdjustedConsensus(Method):
     def patience(self, dimension: int) -> int:
         return 1500 + 20 * dimension
 
+    def log_volume(self, warmup: Any) -> Array:
+        return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
+
     def init(self, particles: Particles) -> Any:
         return adaptation.init(particles, adaptation.start_fit)
 
@@ -37,7 +41,9 @@ class AdjustedConsensus(Method):
         self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
     ) -> tuple[Particles, Any, StepInfo]:
         settle = partial(adaptation.fit_step, key, evaluate)
-        moved, warmup, info = adaptation.step(key, evaluate, particles, warmup, adaptation.start_fit, settle)
+        moved, warmup, info = adaptation.step(
+            key, evaluate, particles, warmup, adaptation.start_fit, settle
+        )
         return moved, adaptation.resume_search_if_adrift(warmup), info
 
     def step(

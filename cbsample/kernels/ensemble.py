@@ -41,6 +41,10 @@ class Method(ABC):
         """The most evaluations per particle that the next `warmup_step`, or `step`, can take."""
         return jnp.int32(1)
 
+    def log_volume(self, warmup: Any) -> Array:
+        """Half the log determinant of the posterior's covariance, or NaN if it is unknown."""
+        return jnp.array(jnp.nan)
+
     def has_diverged(self, info: StepInfo) -> Array:
         return jnp.array(False)
 
@@ -58,15 +62,14 @@ class Method(ABC):
     ) -> tuple[Particles, StepInfo]: ...
 
 
-class Trouble(enum.IntEnum):
-    """What went wrong with an ensemble, in rising order of gravity."""
+class Trouble(enum.IntFlag):
+    """What has gone wrong with an ensemble. The fatal kinds have the highest values."""
 
-    NONE = 0
-    UNSETTLED = 1
-    NEW_DATA = 2
-    IMPRECISE = 3
-    DIVERGED = 4
-    NO_START = 5
+    UNSETTLED = enum.auto()
+    NEW_DATA = enum.auto()
+    IMPRECISE = enum.auto()
+    DIVERGED = enum.auto()
+    NO_START = enum.auto()
 
 
 class Ensemble(NamedTuple):
@@ -78,7 +81,7 @@ class Ensemble(NamedTuple):
     num_evaluations: Array
     checksum: Array  # of the target that the particles were evaluated on
     trouble: Array
-    announced: Array  # the gravest trouble that the user has been told of
+    announced: Array  # the trouble that the user has been told of
 
     @property
     def is_warming_up(self) -> Array:
@@ -86,7 +89,7 @@ class Ensemble(NamedTuple):
 
 
 def _note(ensemble: Ensemble, trouble: Trouble, happened: Array) -> Ensemble:
-    return ensemble._replace(trouble=jnp.maximum(ensemble.trouble, happened * int(trouble)))
+    return ensemble._replace(trouble=ensemble.trouble | happened * int(trouble))
 
 
 @partial(jax.jit, static_argnames="num_particles")

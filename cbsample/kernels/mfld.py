@@ -29,6 +29,9 @@ class KineticLangevin(Method):
     def patience(self, dimension: int) -> int:
         return 600
 
+    def log_volume(self, warmup: Any) -> Array:
+        return warmup.tuning.metric.log_determinant()
+
     def max_cost(self, warmup: Any, tuning: bool) -> Array:
         return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)
 

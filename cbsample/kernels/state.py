@@ -59,21 +59,23 @@ def chain_fields(ensemble: Ensemble, num_chains: int) -> dict[str, Any]:
         "accept_prob": ensemble.info.accept_prob[chains],
         "diverging": ensemble.info.diverging[chains],
         "i": ensemble.iteration * every,
-        "settled": ensemble.warmup.settled & (ensemble.trouble != Trouble.NEW_DATA) & every,
+        "settled": ensemble.warmup.settled
+        & (ensemble.trouble & int(Trouble.NEW_DATA) == 0)
+        & every,
         "num_evaluations": ensemble.num_evaluations * every,
     }
 
 
-def raise_if_fatal(trouble: int) -> None:
+def raise_if_fatal(trouble: Trouble) -> None:
     if trouble >= Trouble.DIVERGED:
-        raise ValueError(MESSAGES[Trouble(trouble)])
+        raise ValueError(MESSAGES[max(trouble)])
 
 
 def _announce_on_host(trouble: np.ndarray, announced: np.ndarray) -> np.ndarray:
-    code = int(np.asarray(trouble))
-    if code > np.asarray(announced):
-        raise_if_fatal(code)
-        warnings.warn(MESSAGES[Trouble(code)], ConvergenceWarning, stacklevel=1)
+    new = Trouble(int(np.asarray(trouble) - np.asarray(announced)))
+    raise_if_fatal(new)
+    for kind in new:
+        warnings.warn(MESSAGES[kind], ConvergenceWarning, stacklevel=1)
     return np.asarray(trouble)
 
 

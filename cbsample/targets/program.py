@@ -82,9 +82,10 @@ def _split(traced: Any, constants: dict[str, list]) -> _Block:
     def locate(atom: Any) -> _Slot:
         if not isinstance(atom, Literal):
             return slots[atom]
-        if atom.aval.shape or _is_key(atom.val):
+        aval: Any = atom.aval
+        if aval.shape or _is_key(atom.val):
             return keep("array", atom.val)
-        return keep(atom.aval.dtype.name, np.asarray(atom.val, atom.aval.dtype))
+        return keep(aval.dtype.name, np.asarray(atom.val, aval.dtype))
 
     values = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
     slots = {variable: keep("array", value) for variable, value in values}

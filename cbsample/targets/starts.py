@@ -20,7 +20,7 @@ Start = Program | Array
 
 
 class _Attempt(NamedTuple):
-    count: Array
+    number: Array
     particles: Particles
 
 
@@ -44,12 +44,12 @@ def find_starts(
     def too_few(attempt: _Attempt) -> Array:
         valid = jnp.mean(jnp.isfinite(attempt.particles.potential))
         limit = jnp.where(valid > 0, _ATTEMPTS_FOR_HALF, _ATTEMPTS_FOR_ANY)
-        return (valid < 0.5) & (attempt.count < limit)
+        return (valid < 0.5) & (attempt.number < limit)
 
     def redraw(attempt: _Attempt) -> _Attempt:
-        old, new = attempt.particles, target.evaluate(candidates(attempt.count))
-        better = (attempt.count == 0) | (jnp.isinf(old.potential) & jnp.isfinite(new.potential))
-        return _Attempt(attempt.count + 1, select(better, new, old))
+        old, new = attempt.particles, target.evaluate(candidates(attempt.number))
+        better = (attempt.number == 0) | (jnp.isinf(old.potential) & jnp.isfinite(new.potential))
+        return _Attempt(attempt.number + 1, select(better, new, old))
 
     shapes = jax.eval_shape(target.evaluate, jnp.zeros((num_particles, target.layout.size)))
     empty = jax.tree.map(jnp.zeros_like, shapes)

@@ -1,0 +1,55 @@
+"""How long to draw. Each function returns what has not converged, with its remedy."""
+
+import math
+
+import jax
+import numpy as np
+
+from cbsample.diagnostics.convergence import assess
+from cbsample.driver.run import Run
+
+_FIRST_DRAWS_PER_ESS = 1.6
+_FEWEST_DRAWS = 32
+_MAX_SD_EXTENSION = 3
+_MAX_DRAWS_PER_ESS = 32
+_MAX_DRAW_BYTES = 2**30
+
+
+def _out_of_budget(budget: int) -> str:
+    return f"The budget of {budget:,} evaluations ended first. Raise `max_evaluations`."
+
+
+def draw_exactly(run: Run, num_draws: int, budget: int) -> list[str]:
+    complete = run.draw_to(num_draws, budget)
+    problems = assess(run.draws()["z"], run.ensemble_of_chain, target_ess=0).problems
+    if not complete:
+        return [*problems, _out_of_budget(budget)]
+    return problems and [*problems, "Raise `num_samples`, or leave it out."]
+
+
+def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
+    num_chains = len(run.ensemble_of_chain)
+    wanted = max(_FEWEST_DRAWS, math.ceil(_FIRST_DRAWS_PER_ESS * target_ess / num_chains))
+    last_step = math.inf  # of the wait for precise sds
+    while True:
+        complete = run.draw_to(wanted, budget)
+        draws = run.draws()["z"]
+        found = assess(draws, run.ensemble_of_chain, target_ess)
+        run.bar.set_postfix_str(f"ESS {found.min_ess:.0f}/{target_ess}", refresh=False)
+        if not complete:
+            return found.problems and [*found.problems, _out_of_budget(budget)]
+        shortfall = found.shortfall
+        if not found.problems:
+            steps = run.num_draws * run.thinning
+            last_step = min(last_step, _MAX_SD_EXTENSION * steps)
+            if found.sd_shortfall <= 1 or steps >= last_step:
+                return []
+            # One visit's weight falls as 1/draws, so its error falls faster than usual.
+            shortfall = min(found.sd_shortfall**0.5, last_step / steps)
+
+        # Draws this correlated lose almost nothing by thinning, which bounds time and memory.
+        draws_per_ess = run.num_draws * num_chains / max(target_ess, 100 * num_chains)
+        large = sum(leaf.nbytes for leaf in jax.tree.leaves(draws)) > _MAX_DRAW_BYTES
+        if draws_per_ess > (4 if large else _MAX_DRAWS_PER_ESS):
+            run.thin()
+        wanted = math.ceil(run.num_draws * np.clip(1.1 * shortfall, 1.15, 2.5))

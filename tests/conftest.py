@@ -1,0 +1,43 @@
+import os
+from importlib.metadata import version
+
+# Two devices make `chain_method="parallel"` real. The rest trades run time for compile time.
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+if version("jaxlib").startswith("0.10."):  # later versions abort on this flag
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+
+import jax
+import pytest
+from hypothesis import settings
+
+from cbsample import CBS, MFLD
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[CBS, MFLD])
+def kernel(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each XLA compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
