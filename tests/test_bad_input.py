@@ -103,6 +103,7 @@ def test_starts(values, init_params, message):
     [
         (jnp.sum, None, "init_params"),
         (jnp.square, np.zeros(2), "must be a scalar"),
+        (lambda x: jax.pure_callback(np.square, x, x), 0.0, "Use `CBS`"),
         (lambda x: jnp.nan * x, 0.0, "The potential is nan"),
         (lambda z: jnp.sqrt(0 * z["a"]), {"a": 1.0}, r"gradient is not finite in z\['a'\]"),
     ],

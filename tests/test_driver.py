@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 
 import arviz as az
 import jax
@@ -19,6 +20,11 @@ from cbsample.diagnostics.convergence import assess
 from tests.helpers import KEY, Y, assert_moments, assert_posterior, chains, driver, fit, model
 
 SHIFT = 0.0
+
+
+def unshift(value, _):
+    """A loop body that lives in a module, so JAX would cache its trace."""
+    return value - SHIFT, None
 
 
 @pytest.mark.integration
@@ -46,6 +52,23 @@ def test_explicit_lengths_are_obeyed(kernel):
     steps = mcmc.get_extra_fields(group_by_chain=True)["i"]
     np.testing.assert_array_equal(steps, np.tile(333 + np.arange(3, 3001, 3), (4, 1)))
     assert set(mcmc.get_samples()) == {"mu", "rate"}
+    mcmc.num_samples = 4500
+    mcmc.run(KEY, Y)
+    assert chains(mcmc)["mu"].shape == (4, 1500)
+
+
+def test_a_budget_that_cuts_an_explicit_warmup_says_so():
+    with pytest.warns(ConvergenceWarning, match="short of `num_warmup`"):
+        fit(CBS(model), Y, num_warmup=5000, max_evaluations=30_000)
+
+
+def test_each_resumed_run_has_its_own_budget():
+    mcmc = fit(CBS(model), Y, num_samples=500, max_evaluations=20_000)
+    for seed in (1, 2):
+        mcmc.post_warmup_state = mcmc.last_state
+        mcmc.run(jax.random.key(seed), Y)
+        assert mcmc.num_samples == 500
+    assert mcmc.num_evaluations > 3 * 500 * 16
 
 
 @pytest.mark.parametrize("limit", [600, 20_000])
@@ -76,11 +99,12 @@ def test_refits_compile_nothing_and_are_never_stale(kernel, compilations, monkey
     def reads_everything(table, noise, size, column, unused):
         y = np.asarray(table[column]) + SHIFT
         mu = numpyro.sample("mu", dist.Normal(0, 1e3).expand([size]))
-        numpyro.sample("mean", dist.Normal(mu[0], noise), obs=float(np.mean(y)))
+        centre = jax.lax.scan(unshift, mu[0], length=1)[0]
+        numpyro.sample("mean", dist.Normal(centre, noise), obs=float(np.mean(y)))
 
     def check(table, noise):
         mcmc.run(KEY, table, noise, 2, column="y", unused=None)
-        assert_moments(chains(mcmc)["mu"][..., 0], table["y"].mean() + SHIFT, noise)
+        assert_moments(chains(mcmc)["mu"][..., 0], table["y"].mean() + 2 * SHIFT, noise)
 
     mcmc, table = driver(kernel(reads_everything)), pd.DataFrame({"y": Y})
     check(table, 1.0)
@@ -149,6 +173,21 @@ def test_an_ensemble_in_a_mode_without_mass_starts_again(kernel, monkeypatch):
     mcmc.run(KEY, init_params=0.0)
     assert modes == []
     assert_moments(chains(mcmc), 20, 1)
+
+
+def test_mfld_does_not_trade_a_wide_mode_for_a_deep_one():
+    def wide_and_deep():
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
+        wide, deep = (dist.Normal(centre, 0.1).log_prob(x) for centre in (-1, 1))
+        numpyro.factor("modes", jnp.logaddexp(wide, deep - 7))
+        numpyro.sample("y", dist.Normal(0, jnp.where(x > 0, 0.02, 1)).expand([10]))
+
+    mcmc = driver(MFLD(wide_and_deep), max_evaluations=100_000)
+    for seed in range(5):
+        with warnings.catch_warnings(action="ignore"):
+            mcmc.run(jax.random.key(seed))
+        assert mcmc.problems or np.all(mcmc.get_samples()["x"] < 0)
+        assert np.any(mcmc.get_samples()["x"] < 0)
 
 
 def test_the_verdict_names_the_quantity_and_ignores_constants():

@@ -78,6 +78,7 @@ def test_discrete_sites_are_enumerated(kernel):
         x = numpyro.sample("x", dist.Normal())
         numpyro.deterministic("twice", 2 * x)
         coin = numpyro.sample("coin", dist.Bernoulli(0.5))
+        numpyro.deterministic("count", coin.sum())
         centre = numpyro.deterministic("centre", x + 2 * coin)
         numpyro.sample("y", dist.Normal(centre, 1), obs=1.0)
 

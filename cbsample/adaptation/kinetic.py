@@ -135,37 +135,36 @@ def _adapt_steps(state: KineticWarmup, path: Trajectory, info: StepInfo) -> Kine
     )
 
 
-def _close_window(particles: Particles, state: KineticWarmup) -> tuple[Particles, KineticWarmup]:
-    dimension = particles.position.shape[1]
-    old, summary = state.tuning, window.summarize(state.window)
+def _refit(state: KineticWarmup, summary: window.Summary) -> KineticTuning:
+    old = state.tuning
     metric = metric_fit.refit(old.metric, state.pairs)
     # Gradients cannot see walls, so between walls the ensemble's width bounds the metric.
     fit = jnp.minimum(1, 1.5 * jnp.sqrt(summary.variance[:-1] / metric.variances()))
     metric = metric.rescaled(jnp.where(state.blocked > _TARGET_BLOCKED / 2, fit, 1))
     # Keep the step the same fraction of the fastest oscillation.
-    ratio = metric_fit.frequency(old.metric, state.pairs) / metric_fit.frequency(
-        metric, state.pairs
-    )
-    ratio = jnp.where(jnp.isfinite(jnp.log(ratio)), ratio, 1)
+    before, after = (metric_fit.frequency(each, state.pairs) for each in (old.metric, metric))
+    ratio = jnp.where(jnp.isfinite(jnp.log(before / after)), before / after, 1)
     usable = jnp.all(jnp.isfinite(jnp.log(metric.variances())))
-    metric, ratio = select(usable, (metric, ratio), (old.metric, jnp.ones_like(ratio)))
-    metric_change = metric_fit.change(old.metric, metric)
+    return select(usable, old._replace(metric=metric, step_size=old.step_size * ratio), old)
+
+
+def _close_window(particles: Particles, state: KineticWarmup) -> tuple[Particles, KineticWarmup]:
+    dimension = particles.position.shape[1]
+    summary = window.summarize(state.window)
+    tuning = _refit(state, summary)
 
     leaders = _leaders(particles)
     resting = state.leaders - leaders < 1 + math.sqrt(dimension)
     stalled = jnp.where(resting[0], state.stalled + 1, 0)
     arrived = state.searching & (jnp.all(resting) | (stalled >= _PATIENCE))
-    left_behind = particles.potential > leaders[0] + window.typical_gap(dimension) + dimension / 2
-    stray = jnp.where(
-        state.searching, arrived & left_behind, window.find_strays(state.window, particles)
-    )
+    lag = particles.potential - leaders[0] - window.typical_gap(dimension) - dimension / 2
+    left_behind = arrived & window.without_mass(particles, lag)
+    stray = jnp.where(state.searching, left_behind, window.find_strays(state.window, particles))
     particles, scales = replace_strays((particles, state.step_scales), stray)
     # The metric takes its overall scale from the better half of the particles.
     ahead = particles.potential <= jnp.median(particles.potential)
-    typical_scale = jnp.exp(jnp.mean(jnp.log(scales), where=ahead))
-    typical_scale = jnp.where(state.searching, typical_scale, 1)
-    metric = metric.rescaled(jnp.full(dimension, typical_scale))
-    step_size = old.step_size * ratio
+    typical_scale = jnp.where(state.searching, jnp.exp(jnp.mean(jnp.log(scales), where=ahead)), 1)
+    metric = tuning.metric.rescaled(jnp.full(dimension, typical_scale))
 
     period = jnp.sqrt(jnp.max(summary.variance[:-1] / metric.variances()))
     period = jnp.where(state.searching | jnp.any(stray), 1, jnp.clip(period, 0.5, 2 * state.period))
@@ -173,14 +172,14 @@ def _close_window(particles: Particles, state: KineticWarmup) -> tuple[Particles
         ~state.searching
         & ~jnp.any(stray)
         & window.has_settled(state.window, summary)
-        & (metric_change < 0.5)
+        & (metric_fit.change(state.tuning.metric, metric) < 0.5)
     )
     # Own step sizes end with warm-up, so a particle that needs one would be stuck.
     particles = replace_strays(particles, settled & (scales < 0.5))
     length = jnp.where(arrived, _FIRST_WINDOW, window.next_length(state.window, _LONGEST_WINDOW))
     searching = state.searching & ~arrived
     return particles, KineticWarmup(
-        tuning=KineticTuning(metric, step_size, old.duration),
+        tuning=tuning._replace(metric=metric),
         searching=searching,
         settled=settled,
         step_scales=jnp.where(arrived, 1, scales / typical_scale),

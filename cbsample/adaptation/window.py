@@ -93,9 +93,22 @@ def typical_gap(dimension: int) -> float:
     return 8 + 4 * math.sqrt(dimension)
 
 
+def without_mass(particles: Particles, excess: Array) -> Array:
+    """The particles whose `excess` of potential is not made up for by a wider mode.
+
+    A mode is wide where its gradients are small, so they estimate its volume.
+    """
+    high = ~(excess <= 0)
+    if particles.gradient is None:
+        return high
+    steepness = jnp.log(jnp.abs(particles.gradient) + jnp.finfo(excess.dtype).tiny)
+    widths = jnp.mean(steepness, axis=0, where=~high[:, None]) - steepness
+    return high & ~(excess <= jnp.sum(jnp.clip(widths, -10, 10), axis=1))
+
+
 def find_strays(window: Window, particles: Particles) -> Array:
     """Particles that spent the window, and end it, far above the others' potential."""
     own_mean = window.totals[:, -1] / window.steps + window.origin[-1]
     lower, median = jnp.quantile(particles.potential, jnp.array([0.1, 0.5]))
     gap = typical_gap(particles.position.shape[1]) + 3 * (median - lower)
-    return ~(jnp.minimum(own_mean, particles.potential) <= median + gap)
+    return without_mass(particles, jnp.minimum(own_mean, particles.potential) - median - gap)

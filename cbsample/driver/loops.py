@@ -70,7 +70,7 @@ def draw(
     return ensemble, block, count
 
 
-notice_new_data = jax.jit(life.notice_new_data)
+check_data = jax.jit(life.check_data)
 
 
 @jax.jit

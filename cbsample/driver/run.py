@@ -1,7 +1,8 @@
 """One run of independent ensembles, advanced in short compiled chunks from the host."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from cbsample.kernels.state import EnsembleState, chain_fields, raise_if_fatal
 from cbsample.targets.target import Target
 
 UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
+MAX_STARTS = 4  # for an ensemble that keeps ending in a mode without mass
 _CHUNK_SECONDS = 0.2
 _NEGLIGIBLE_LOG_MASS = 4.0
 
@@ -39,13 +41,15 @@ class Run:
         keys: list[Array],
         num_chains: int,
         bar: tqdm,
-        ensembles: list[Ensemble],
     ) -> None:
         self.method, self.target, self.keys = method, target, keys
-        self.num_chains, self.bar, self.ensembles = num_chains, bar, ensembles
+        self.num_chains, self.bar = num_chains, bar
+        self.ensembles: list[Ensemble] = []
+        self.inherited = 0  # evaluations that earlier calls made
         self.thinning = 1
         self.num_draws = 0
         self._fields: tuple[str, ...] = ()
+        self._dropped: set[str] = set()
         self._blocks: list[dict[str, Any]] = []
         self._lengths = _chunk_lengths()
 
@@ -58,12 +62,26 @@ class Run:
         return Trouble(int(np.bitwise_or.reduce([int(e.trouble) for e in self.ensembles])))
 
     @property
-    def iteration(self) -> int:
-        return max(int(ensemble.iteration) for ensemble in self.ensembles)
+    def iterations(self) -> list[int]:
+        return [int(ensemble.iteration) for ensemble in self.ensembles]
 
     @property
     def ensemble_of_chain(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.ensembles)), self.num_chains)
+
+    def resume(self, stacked: Ensemble) -> bool:
+        """Take over stored ensembles, unless they were tuned for another posterior."""
+        _, num_particles, dimension = stacked.particles.position.shape
+        if dimension != self.target.layout.size or num_particles < self.num_chains:
+            return False
+        self.ensembles = [
+            loops.check_data(self.target, jax.tree.map(itemgetter(index), stacked))
+            for index in range(len(self.keys))
+        ]
+        if self.trouble & (Trouble.NEW_DATA | Trouble.NO_START):
+            return False
+        self.inherited = int(np.sum(stacked.num_evaluations))
+        return True
 
     def warm_up(self, budget: int) -> None:
         """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget."""
@@ -75,23 +93,31 @@ class Run:
             ]
             self.ensembles = [ensemble for ensemble, _ in results]
             raise_if_fatal(self.trouble)
-            self.bar.update(self.iteration - self.bar.n)
+            self.bar.update(max(self.iterations) - self.bar.n)
             if all(finished for _, finished in results):
                 return
 
-    def find_lost(self) -> list[int]:
-        """The ensembles that sit in a mode with next to no mass, compared with another's."""
+    def _find_lost(self) -> np.ndarray:
+        """The ensembles that settled in a mode with next to no mass, compared with another's."""
         masses = np.array([loops.log_mass(self.method, ensemble) for ensemble in self.ensembles])
-        settled = [bool(ensemble.warmup.settled) for ensemble in self.ensembles]
+        settled = np.array([ensemble.warmup.settled for ensemble in self.ensembles])
         margin = _NEGLIGIBLE_LOG_MASS + self.target.layout.size**0.5  # the estimates are noisy
-        return np.flatnonzero(
-            masses < np.max(masses, where=settled, initial=-np.inf) - margin
-        ).tolist()
+        most = np.max(masses, where=settled, initial=-np.inf)
+        return np.flatnonzero(settled & (masses < most - margin))
 
-    def replace(self, index: int, ensemble: Ensemble) -> None:
-        """Put a new ensemble in an old one's place. It takes over the old one's cost."""
-        cost = int(ensemble.num_evaluations) + int(self.ensembles[index].num_evaluations)
-        self.ensembles[index] = ensemble._replace(num_evaluations=jax.device_put(np.int32(cost)))
+    def restart_lost(self, begin: Callable[[int, int], Ensemble], budget: int) -> None:
+        """Warm up `begin(index, attempt)` in each lost ensemble's place. It inherits the cost."""
+        for attempt in range(1, MAX_STARTS):
+            lost = self._find_lost()
+            if not lost.size or 2 * self.num_evaluations > budget:
+                return
+            for index in lost:
+                new = begin(index, attempt)
+                cost = np.asarray(new.num_evaluations) + np.asarray(
+                    self.ensembles[index].num_evaluations
+                )
+                self.ensembles[index] = new._replace(num_evaluations=jax.device_put(cost))
+            self.warm_up(budget)
 
     def _advance(self, index: int, num_draws: int, thinning: int) -> tuple[dict[str, Any], Array]:
         arguments = self.keys[index], self.method, self.target, self.ensembles[index]
@@ -104,24 +130,31 @@ class Run:
         size = len(self.ensembles[0].particles.position)
         moving = size if self.method.interacting else self.num_chains
         cost = sum(int(loops.max_cost(self.method, e)) for e in self.ensembles) * moving
-        return (budget - self.num_evaluations) // cost
+        return (min(budget, UNLIMITED) - self.num_evaluations) // cost
 
     def skip_to(self, iteration: int, budget: int) -> None:
         """Take frozen steps without keeping them, for the rest of a warm-up of fixed length."""
         for index in range(len(self.ensembles)):
             for length in _chunk_lengths():
-                remaining = iteration - int(self.ensembles[index].iteration)
+                remaining = iteration - self.iterations[index]
                 num_steps = min(length, remaining, self._affordable_steps(budget))
                 if num_steps <= 0:
                     break
                 jax.block_until_ready(self._advance(index, 1, num_steps))
-                self.bar.update(min(int(e.iteration) for e in self.ensembles) - self.bar.n)
+                self.bar.update(min(self.iterations) - self.bar.n)
 
-    def begin_sampling(self, fields: tuple[str, ...], thinning: int) -> None:
-        self._fields, self.thinning = fields, thinning
+    def begin_sampling(self, fields: tuple[str, ...], dropped: set[str], thinning: int) -> None:
+        """Collect `fields` from now on, without the `dropped` sites."""
+        self._fields, self._dropped, self.thinning = fields, dropped, thinning
         self.bar.set_description_str("sample", refresh=False)
         self.bar.unit = "draw"
         self.bar.reset()
+
+    def _wanted(self, block: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: block[name] for name in self._fields}
+        if self._dropped:
+            kept["z"] = {name: x for name, x in kept["z"].items() if name not in self._dropped}
+        return kept
 
     def draw_to(self, num_draws: int, budget: int) -> bool:
         """Draw until each chain has `num_draws`. False if the budget ended first."""
@@ -139,7 +172,7 @@ class Run:
             def join(*parts: Array, count: int = count) -> np.ndarray:
                 return np.concatenate([np.asarray(p)[:count].swapaxes(0, 1) for p in parts])
 
-            kept = [{name: block[name] for name in self._fields} for block, _ in results]
+            kept = [self._wanted(block) for block, _ in results]
             self._blocks.append(jax.tree.map(join, *kept))
             self.num_draws += count
             self.bar.update(self.num_draws - self.bar.n)

@@ -13,17 +13,14 @@ _FEWEST_DRAWS = 32
 _MAX_SD_EXTENSION = 3
 _MAX_DRAWS_PER_ESS = 32
 _MAX_DRAW_BYTES = 2**30
-
-
-def _out_of_budget(budget: int) -> str:
-    return f"The budget of {budget:,} evaluations ended first. Raise `max_evaluations`."
+_OUT_OF_BUDGET = "The budget of evaluations ended first. Raise `max_evaluations`."
 
 
 def draw_exactly(run: Run, num_draws: int, budget: int) -> list[str]:
     complete = run.draw_to(num_draws, budget)
     problems = assess(run.draws()["z"], run.ensemble_of_chain, target_ess=0).problems
     if not complete:
-        return [*problems, _out_of_budget(budget)]
+        return [*problems, _OUT_OF_BUDGET]
     return problems and [*problems, "Raise `num_samples`, or leave it out."]
 
 
@@ -37,7 +34,7 @@ def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
         found = assess(draws, run.ensemble_of_chain, target_ess)
         run.bar.set_postfix_str(f"ESS {found.min_ess:.0f}/{target_ess}", refresh=False)
         if not complete:
-            return found.problems and [*found.problems, _out_of_budget(budget)]
+            return found.problems and [*found.problems, _OUT_OF_BUDGET]
         shortfall = found.shortfall
         if not found.problems:
             steps = run.num_draws * run.thinning

@@ -154,7 +154,7 @@ class EnsembleKernel(MCMCKernel):
     ) -> EnsembleState:
         """Recompute cached values after another Gibbs block has moved."""
         target = self._resume(state, model_args, model_kwargs)
-        ensemble = life.reevaluate(target, _unpack(state))
+        ensemble = life.refresh(self.method(), target, _unpack(state), state.potential_energy.size)
         return _pack(target, ensemble, state.rng_key, self.model is not None)
 
     def wrap_model(self, wrapper: Callable) -> Self:
@@ -165,15 +165,16 @@ class EnsembleKernel(MCMCKernel):
         return kernel
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        model = self.model
-        if model is None:
+        if (model_fn := self.model) is None:
             return identity
 
         @jax.jit
         def constrain(z: dict[str, Any]) -> dict[str, Array]:
             if _CARRIED in z:
                 return z[_CARRIED]
-            return BoundModel(model, model_args, model_kwargs or {}).density(z)[1]
+            model = BoundModel(model_fn, model_args, model_kwargs or {})
+            target = Target.trace(model.density, model.layout, differentiation=None)
+            return target.program(target.layout.flatten(z)).sites
 
         return constrain
 
@@ -217,7 +218,9 @@ def _unpack(state: EnsembleState) -> Ensemble:
 @partial(jax.jit, static_argnames="has_sites")
 def _sample(method: Method, target: Target, state: EnsembleState, has_sites: bool) -> EnsembleState:
     rng_key, key = _split(state.rng_key)
-    ensemble = life.notice_new_data(target, _unpack(state))
+    ensemble = _unpack(state)
+    suspect = ensemble.checksum != target.program.checksum()
+    ensemble = when(suspect, partial(life.check_data, target), ensemble)
     warming = ensemble.is_warming_up
     ensemble = when(warming, partial(life.warm_up, key, method, target), ensemble)
     advance = partial(life.advance, key, method, target, num_chains=state.potential_energy.size)

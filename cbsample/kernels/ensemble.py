@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbsample.particles import Evaluate, Particles, StepInfo, replace_strays, when
+from cbsample.particles import Evaluate, Particles, StepInfo, T, replace_strays, when
 from cbsample.targets.starts import Start, find_starts
 from cbsample.targets.target import Target
 
@@ -114,17 +114,19 @@ def start(
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), ensemble)
 
 
+def _overwrite(old: T, new: T) -> T:
+    """Write the rows of `new` over the first rows of `old`."""
+    return jax.tree.map(
+        lambda a, b: b if a.shape == jnp.shape(b) else a.at[: len(b)].set(b), old, new
+    )
+
+
 def _after_step(method: Method, ensemble: Ensemble, moved: Particles, info: StepInfo) -> Ensemble:
-    count = len(moved.position)
-
-    def overwrite(old: Array, new: Array) -> Array:
-        return old.at[:count].set(new) if jnp.ndim(old) and len(old) > count else new
-
     return _note(ensemble, Trouble.DIVERGED, method.has_diverged(info))._replace(
-        particles=jax.tree.map(overwrite, ensemble.particles, moved),
-        info=jax.tree.map(overwrite, ensemble.info, info),
+        particles=_overwrite(ensemble.particles, moved),
+        info=_overwrite(ensemble.info, info),
         iteration=ensemble.iteration + 1,
-        num_evaluations=ensemble.num_evaluations + count * info.cost,
+        num_evaluations=ensemble.num_evaluations + len(moved.position) * info.cost,
     )
 
 
@@ -149,25 +151,27 @@ def advance(
     return _after_step(method, ensemble, moved, info)
 
 
-def reevaluate(target: Target, ensemble: Ensemble) -> Ensemble:
-    """Recompute what is cached at the particles, for a target that may have changed."""
-    particles = target.evaluate(ensemble.particles.position)
+def _reevaluate(target: Target, ensemble: Ensemble, count: int | None) -> Ensemble:
+    particles = target.evaluate(ensemble.particles.position[:count])
     invalid = jnp.isinf(particles.potential)
     return _note(ensemble, Trouble.NO_START, jnp.all(invalid))._replace(
-        particles=replace_strays(particles, invalid),
+        particles=_overwrite(ensemble.particles, replace_strays(particles, invalid)),
         checksum=target.program.checksum(),
         num_evaluations=ensemble.num_evaluations + invalid.size,
     )
 
 
-def notice_new_data(target: Target, ensemble: Ensemble) -> Ensemble:
-    """Re-evaluate if the target's checksum changed, and note it if the potentials did too."""
+def refresh(method: Method, target: Target, ensemble: Ensemble, num_chains: int) -> Ensemble:
+    """Recompute what is cached at the particles that still move, after an expected change."""
+    all_move = ensemble.is_warming_up | method.interacting
+    ensemble = when(all_move, partial(_reevaluate, target, count=None), ensemble)
+    return when(~all_move, partial(_reevaluate, target, count=num_chains), ensemble)
 
-    def recompute(old: Ensemble) -> Ensemble:
-        new = reevaluate(target, old)
-        before, after = old.particles.potential, new.particles.potential
-        rounding = 1e-3 + 100 * jnp.finfo(before.dtype).eps * jnp.abs(before)
-        changed = jnp.any(jnp.abs(after - before) > rounding) & (old.iteration > 0)
-        return _note(new, Trouble.NEW_DATA, changed)
 
-    return when(ensemble.checksum != target.program.checksum(), recompute, ensemble)
+def check_data(target: Target, ensemble: Ensemble) -> Ensemble:
+    """Recompute what is cached at the particles, and note it if the potentials have changed."""
+    new = _reevaluate(target, ensemble, None)
+    before, after = ensemble.particles.potential, new.particles.potential
+    rounding = 1e-3 + 100 * jnp.finfo(before.dtype).eps * jnp.abs(before)
+    changed = jnp.any(jnp.abs(after - before) > rounding) & (ensemble.iteration > 0)
+    return _note(new, Trouble.NEW_DATA, changed)

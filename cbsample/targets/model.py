@@ -14,6 +14,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.util import constrain_fn, potential_energy
+from numpyro.ops.provenance import eval_provenance
 
 from cbsample.targets.target import Layout
 
@@ -77,7 +78,8 @@ class BoundModel:
         self._arguments = {f"argument {i + 1}": value for i, value in enumerate(args)}
         self._arguments |= {f"argument '{name}'": value for name, value in kwargs.items()}
         self.latent_shapes: dict[str, tuple[int, ...]] = {}  # unconstrained
-        self.value_shapes: dict[str, tuple[int, ...]] = {}  # latent and deterministic sites
+        self.value_shapes: dict[str, tuple[int, ...]] = {}  # constrained
+        self._deterministic: list[str] = []
         self.site_names: set[str] = set()
         self._enumerates = False
         self._plate_depth = 0
@@ -108,29 +110,37 @@ class BoundModel:
             elif _is_latent(site):
                 self._enumerates = True
             elif site["type"] == "deterministic":
-                self.value_shapes[name] = _shapes(site["value"])
+                self._deterministic.append(name)
 
     def density(self, unconstrained: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         """The potential, and the values of the latent and deterministic sites."""
-        recorder = model = handlers.trace(self._model)
         if self._enumerates:
-            from numpyro.contrib.funsor import config_enumerate, enum
-
-            model = enum(config_enumerate(recorder), -self._plate_depth - 1)
+            return self._enumerated_density(unconstrained)
+        recorder = handlers.trace(self._model)
         with handlers.seed(rng_seed=0):  # for `numpyro.param` initializers and `prng_key`
-            potential = potential_energy(model, (), {}, unconstrained, enum=self._enumerates)
-        values = {name: recorder.trace[name]["value"] for name in self.value_shapes}
-        if self._enumerates:
-            # A deterministic site that gained an enumeration axis has no one value to report.
-            values = {
-                name: value
-                for name, value in self._replay(unconstrained).items()
-                if name in unconstrained or _shapes(values[name]) == self.value_shapes[name]
-            }
-        return potential, values
+            potential = potential_energy(recorder, (), {}, unconstrained)
+        names = [*self.latent_shapes, *self._deterministic]
+        return potential, {name: recorder.trace[name]["value"] for name in names}
 
-    def _replay(self, unconstrained: dict[str, Array]) -> dict[str, Array]:
-        seeded = handlers.seed(self._model, 0)
+    def _enumerated_density(
+        self, unconstrained: dict[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        from numpyro.contrib.funsor import config_enumerate, enum
+
+        model = enum(config_enumerate(self._model), -self._plate_depth - 1)
+        with handlers.seed(rng_seed=0):
+            potential = potential_energy(model, (), {}, unconstrained, enum=True)
+        # A replay draws the discrete sites from their prior, so what depends on them is not a draw.
+        sources = eval_provenance(self._replay, unconstrained=unconstrained, key=jax.random.key(0))
+        return potential, {
+            name: value
+            for name, value in self._replay(unconstrained).items()
+            if not any("key" in used for used in jax.tree.leaves(sources[name]))
+            or name in unconstrained
+        }
+
+    def _replay(self, unconstrained: dict[str, Array], key: Array | int = 0) -> dict[str, Array]:
+        seeded = handlers.seed(self._model, key)
         return constrain_fn(seeded, (), {}, unconstrained, return_deterministic=True)
 
     def draw_start(self, strategy: Callable, key: Array) -> Array:
@@ -197,10 +207,6 @@ class BoundModel:
             "Check the data and the distribution's parameters, or start where they are valid "
             "with `init_strategy=init_to_value(values=...)`."
         )
-
-
-def _shapes(value: Any) -> Any:
-    return jax.tree.map(jnp.shape, value)
 
 
 def _site_checks(site: Site) -> tuple[Array, Array, Array]:

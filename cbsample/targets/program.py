@@ -6,7 +6,6 @@ cannot reuse it when the computation has changed.
 """
 
 import hashlib
-import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,10 +18,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from cbsample.particles import PyTree
 
-# Loop bodies inline the Python numbers that they close over, and those may be data.
-_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
-# Their derivative rules are new closures on every trace. A Program is never differentiated.
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# Inner functions inline the numbers and arrays that they close over, and those may be data.
+_CONTROL_FLOW = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
+# Only the bodies of these matter, since a Program is never differentiated.
+_CALLS = {
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+}
 
 
 class _Slot(NamedTuple):
@@ -93,12 +98,13 @@ def _split(traced: Any, constants: dict[str, list]) -> _Block:
     steps, num_locals = [], len(jaxpr.invars)
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
-        lifted = _BODIES.get(name, ())
+        lifted = _CALLS.get(name) or _CONTROL_FLOW.get(name, ())
         bodies = tuple(_split(body, constants) for key in lifted for body in _as_tuple(params[key]))
-        compared = ["call_jaxpr"] if name in _CUSTOM_DERIVATIVES else sorted(params.keys() - lifted)
+        compared = [] if name in _CALLS else sorted(params.keys() - lifted)
         signature = tuple(_signature(params[key]) for key in compared)
         inputs = tuple(map(locate, equation.invars))
-        steps.append(_Step(equation.primitive, inputs, bodies, signature, params))
+        kept = {key: params[key] for key in compared}
+        steps.append(_Step(equation.primitive, inputs, bodies, signature, kept))
         for variable in equation.outvars:
             slots[variable] = _Slot("local", num_locals)
             num_locals += 1
@@ -117,7 +123,9 @@ def _run(block: _Block, constants: dict[str, Any], arguments: Sequence[Array]) -
 
     for step in block.steps:
         inputs = [read(slot) for slot in step.inputs]
-        if step.bodies:
+        if step.primitive.name in _CALLS:
+            local += _run(step.bodies[0], constants, inputs)
+        elif step.bodies:
             local += _run_control_flow(step, constants, inputs)
         else:
             result = step.primitive.bind(*inputs, **step.primitive.get_bind_params(step.params))
@@ -168,9 +176,11 @@ class _Structure:
         self.block, self.output_tree = block, output_tree
         self._hash = hash((block, output_tree))
         self._identity = object()
-        steps = list(_all_steps(block))
-        self.checksum = zlib.crc32(" ".join(step.primitive.name for step in steps).encode())
-        callbacks = [s for s in steps if s.primitive.name in ("pure_callback", "io_callback")]
+        callbacks = [
+            step
+            for step in _all_steps(block)
+            if step.primitive.name in ("pure_callback", "io_callback")
+        ]
         self.calls_host = bool(callbacks)
         self.vectorizes = not any(
             step.params.get("vmap_method", "") is None or step.params.get("ordered")
@@ -200,12 +210,15 @@ class Program:
 
     @classmethod
     def trace(cls, function: Callable[[Array], PyTree], argument: Any) -> "Program":
-        # A new lambda defeats JAX's trace cache, which would miss a changed global.
+        # A new lambda, because JAX caches traces by function.
         traced, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
         found: dict[str, list] = {}
         structure = _Structure(_split(traced, found), jax.tree.structure(output))
-        # jnp.array copies, so later changes to the user's arrays cannot reach a running sampler.
-        arrays = [x if isinstance(x, Array) else jnp.array(x) for x in found.pop("array", [])]
+        # np.array copies, so later changes to the user's arrays cannot reach a running sampler.
+        arrays = [
+            x if isinstance(x, Array) else jax.device_put(np.array(x))
+            for x in found.pop("array", [])
+        ]
         packed = {dtype: jax.device_put(np.stack(values)) for dtype, values in found.items()}
         return cls({"array": arrays, **packed}, structure)
 
@@ -220,8 +233,8 @@ class Program:
         return lax.map(self.__call__, arguments)
 
     def checksum(self) -> Array:
-        """A number that changes when the operations or the constants do."""
-        total = jnp.uint32(self.structure.checksum)
+        """A number that changes with the structure and the constants, and between processes."""
+        total = jnp.uint32(hash(self.structure) % 2**32)
         for leaf in jax.tree.leaves(self.constants):
             leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
             parts = jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from cbsample.particles import Particles, PyTree
+from cbsample.targets import trace_cache
 from cbsample.targets.program import Program
 
 Differentiation = Literal["reverse", "forward"] | None
@@ -79,7 +81,16 @@ class Target:
             return Particles(position, potential, gradient, sites)
 
         point = jax.ShapeDtypeStruct((layout.size,), jnp.result_type(float))
-        return cls(Program.trace(evaluate, point), layout)
+        # This trace also raises the model's own errors, so any later one is the derivative's.
+        may_be_stale = trace_cache.may_be_stale(flat_density, point)
+        try:
+            with trace_cache.bypassed() if may_be_stale else nullcontext():
+                return cls(Program.trace(evaluate, point), layout)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise ValueError(
+                "JAX cannot differentiate the model. Use `CBS`, which needs no gradient, or for a "
+                "`while_loop` pass `forward_mode_differentiation=True`."
+            ) from error
 
     @property
     def carries_sites(self) -> bool:

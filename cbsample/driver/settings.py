@@ -1,0 +1,59 @@
+"""The options of `cbsample.MCMC`, checked, and what follows from them."""
+
+from dataclasses import dataclass
+
+from cbsample.driver.run import UNLIMITED
+from cbsample.errors import check_count, check_optional_count
+
+_DEFAULT_MAX_EVALUATIONS = 5_000_000
+_ESS_PER_CHAIN = 125  # ordinary R-hat needs about this many to fall to 1.01
+
+
+@dataclass
+class Settings:
+    """What the user asked for. None leaves the choice to the run."""
+
+    num_warmup: int | None
+    num_samples: int | None
+    target_ess: int
+    max_evaluations: int | None
+    num_chains: int | None
+    num_ensembles: int | None
+    thinning: int
+
+    def __post_init__(self) -> None:
+        self.thinning = check_count("thinning", self.thinning, 1)
+        self.target_ess = check_count("target_ess", self.target_ess, 1)
+        self.num_warmup = check_optional_count("num_warmup", self.num_warmup, 0)
+        self.num_samples = check_optional_count("num_samples", self.num_samples, self.thinning)
+        for name in ("max_evaluations", "num_chains", "num_ensembles"):
+            setattr(self, name, check_optional_count(name, getattr(self, name), 1))
+        if self.num_chains and self.num_chains % self.ensembles:
+            raise ValueError(
+                f"{self.num_chains} chain(s) cannot be shared among {self.ensembles} ensembles. "
+                "Make `num_chains` a multiple of `num_ensembles`, or leave it out."
+            )
+
+    @property
+    def ensembles(self) -> int:
+        chains = self.num_chains or 2
+        return self.num_ensembles or next((n for n in range(2, chains) if chains % n == 0), chains)
+
+    def chains_per_ensemble(self, num_particles: int) -> int:
+        if self.num_chains is not None:
+            return self.num_chains // self.ensembles
+        return min(max(2, self.target_ess // (_ESS_PER_CHAIN * self.ensembles)), num_particles)
+
+    def _budget(self, length: int | None) -> int:
+        """The default budget does not cut short a length that the user gave."""
+        default = _DEFAULT_MAX_EVALUATIONS if length is None else UNLIMITED
+        return min(self.max_evaluations or default, UNLIMITED)
+
+    @property
+    def warmup_budget(self) -> int:
+        return self._budget(self.num_warmup) // (2 if self.num_warmup is None else 1)
+
+    def sampling_budget(self, warmup_cost: int) -> int:
+        """What is left for sampling."""
+        shared = self.max_evaluations is not None or self.num_warmup is None
+        return self._budget(self.num_samples) - (warmup_cost if shared else 0)
