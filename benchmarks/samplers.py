@@ -22,7 +22,8 @@ import cbsample
 from cbsample.diagnostics.convergence import all_statistics
 
 TARGET_ESS = 2000
-PEER_SECONDS = 10  # of sampling; a peer that is slower is rated on the draws that it has by then
+# A peer that has not converged within these limits on sampling is rated on the draws that it has.
+PEER_SECONDS, PEER_DRAWS = 10, 128_000
 _CHUNK = 250
 
 
@@ -126,15 +127,17 @@ def peer(posterior, build, num_chains=1):
     def run(seed):
         keys = iter(jax.random.split(jax.random.key(seed), 1000))
         state, warmup_seconds = timed(start, next(keys))
-        blocks, evaluations, seconds = [], 0, 0.0
+        blocks, evaluations, seconds, next_check = [], 0, 0.0, 1.0
         for key in keys:
             (state, block, cost), elapsed = timed(chunk, key, state)
             blocks.append(jax.device_get(block))
             evaluations, seconds = evaluations + int(cost), seconds + elapsed
-            draws = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *blocks)
-            out_of_draws = len(blocks) * _CHUNK * num_chains >= 128 * TARGET_ESS
-            if seconds > PEER_SECONDS or out_of_draws or min(min_ess(draws)) >= TARGET_ESS:
-                break
+            spent = seconds > PEER_SECONDS or len(blocks) * _CHUNK * num_chains >= PEER_DRAWS
+            if spent or len(blocks) >= next_check:
+                draws = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *blocks)
+                if spent or (ess := min(min_ess(draws))) >= TARGET_ESS:
+                    break
+                next_check = len(blocks) * np.clip(0.8 * TARGET_ESS / ess, 1, 4)
         return Result(draws, evaluations, warmup_seconds + seconds)
 
     return run

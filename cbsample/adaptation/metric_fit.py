@@ -4,7 +4,6 @@ The fit is the matrix geometric mean of Cov(Δx) and Cov(Δ∇V)⁻¹. It is exa
 any d pairs, wherever they were taken, so it works before the ensemble has arrived.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -59,19 +58,20 @@ def change(old: Metric, new: Metric) -> Array:
     return largest
 
 
-def _spectral(matrix: Array) -> Callable[[float], Array]:
-    """Powers of a positive definite matrix, from one eigendecomposition."""
-    values, vectors = jnp.linalg.eigh(matrix)
+def _geometric_mean_factor(moves: Array, changes: Array) -> Array:
+    """A factor F of the M = FFᵀ that solves M Cov(Δ∇V) M = Cov(Δx), for columns of size one."""
+    dimension, count = moves.shape[1], jnp.sum(jnp.any(moves != 0, axis=1))
+    # Directions that few pairs reach stay as they are.
+    ridge = (1e-4 + 0.3 * (dimension / count) ** 2) * jnp.eye(dimension)
+    root = jnp.linalg.cholesky(matmul(moves.T, moves) + ridge)
+    stiffness = matmul(changes.T, changes) + ridge
+    values, vectors = jnp.linalg.eigh(matmul(root.T, matmul(stiffness, root)))
     values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
-    return lambda power: matmul(vectors * values**power, vectors.T)
+    return matmul(root, matmul(vectors * values**-0.25, vectors.T))
 
 
-def geometric_mean_factor(moves: Array, gradient_changes: Array, ridge: Array | float) -> Array:
-    """A factor F of the M = FFᵀ that solves M Cov(Δ∇V) M = Cov(Δx)."""
-    identity = jnp.eye(moves.shape[1])
-    root = jnp.linalg.cholesky(matmul(moves.T, moves) + ridge * identity)
-    stiffness = matmul(gradient_changes.T, gradient_changes) + ridge * identity
-    return matmul(root, _spectral(matmul(root.T, matmul(stiffness, root)))(-0.25))
+def _column_sizes(moves: Array, changes: Array) -> Array:
+    return jnp.sqrt(jnp.linalg.norm(moves, axis=0) * jnp.linalg.norm(changes, axis=0))
 
 
 def _balancing_scale(moves: Array, gradient_changes: Array) -> Array:
@@ -86,10 +86,8 @@ def _refit_dense(metric: DenseMetric, pairs: Pairs) -> DenseMetric:
     changes = metric.whiten_gradient(pairs.gradient_changes)
     scale = _limited(_balancing_scale(moves, changes))
     moves, changes = moves / scale, changes * scale
-    size = jnp.sqrt(jnp.linalg.norm(moves, axis=0) * jnp.linalg.norm(changes, axis=0)).mean()
-    count = jnp.sum(jnp.any(moves != 0, axis=1))
-    ridge = 1e-4 + 0.3 * (moves.shape[1] / count) ** 2
-    correction = geometric_mean_factor(moves / size, changes / size, ridge)
+    size = _column_sizes(moves, changes).mean()
+    correction = _geometric_mean_factor(moves / size, changes / size)
     return DenseMetric(matmul(metric.factor * scale, correction))
 
 
@@ -97,28 +95,29 @@ def _limited(correction: Array) -> Array:
     return jnp.clip(correction, 1e-3, 1e2)
 
 
+def _worst_directions(moves: Array, changes: Array) -> Array:
+    """An orthonormal basis for the largest part of Δx − Δ∇V, which a perfect metric makes zero."""
+    misfit = moves - changes
+    mixtures = jnp.linalg.eigh(matmul(misfit, misfit.T))[1][:, ::-1][:, :_RANK]
+    return jnp.linalg.qr(matmul(misfit.T, mixtures))[0]
+
+
 def _refit_low_rank(metric: LowRankMetric, pairs: Pairs) -> LowRankMetric:
-    old = jnp.sqrt(metric.variances())
-    scale = old * _limited(_balancing_scale(pairs.moves / old, pairs.gradient_changes * old))
-    for _ in range(2):
-        moves, changes = pairs.moves / scale, pairs.gradient_changes * scale
-        # Δx − Δ∇V is zero under a perfect metric, so its main directions need the correction most.
-        misfit = moves - changes
-        mixtures = jnp.linalg.eigh(matmul(misfit, misfit.T))[1][:, -_RANK:]
-        basis = jnp.linalg.qr(matmul(misfit.T, mixtures[:, ::-1]))[0]
-        inside = matmul(moves, basis), matmul(changes, basis)
-        fitted = scale
-        scale *= _limited(
-            _balancing_scale(
-                moves - matmul(inside[0], basis.T), changes - matmul(inside[1], basis.T)
-            )
-        )
-    size = jnp.sqrt(jnp.linalg.norm(inside[0], axis=0) * jnp.linalg.norm(inside[1], axis=0)).min()
-    count = jnp.sum(jnp.any(moves != 0, axis=1))
-    ridge = 1e-4 + 0.3 * (_RANK / count) ** 2
-    factor = geometric_mean_factor(inside[0] / size, inside[1] / size, ridge)
-    rotation, stretch, _ = jnp.linalg.svd(factor)
-    return LowRankMetric(fitted, matmul(basis, rotation), stretch)
+    def scaled(scale: Array) -> tuple[Array, Array]:
+        return pairs.moves / scale, pairs.gradient_changes * scale
+
+    scale = jnp.sqrt(metric.variances())
+    scale *= _limited(_balancing_scale(*scaled(scale)))
+    # A few long or stiff directions distort the diagonal, so fit it again without them.
+    basis = _worst_directions(*scaled(scale))
+    outside = (rows - matmul(matmul(rows, basis), basis.T) for rows in scaled(scale))
+    scale *= _limited(_balancing_scale(*outside))
+
+    basis = _worst_directions(*scaled(scale))
+    moves, changes = (matmul(rows, basis) for rows in scaled(scale))
+    size = _column_sizes(moves, changes).min()
+    rotation, stretch, _ = jnp.linalg.svd(_geometric_mean_factor(moves / size, changes / size))
+    return LowRankMetric(scale, matmul(basis, rotation), stretch)
 
 
 def refit(metric: Metric, pairs: Pairs) -> Metric:
