@@ -180,8 +180,10 @@ def test_an_improper_posterior_is_reported_by_name(kernel):
         numpyro.sample("fine", dist.Normal())
         numpyro.sample("loose", dist.ImproperUniform(dist.constraints.real, (), ()))
 
-    with pytest.warns(ConvergenceWarning, match="'loose'"):
-        fit(kernel(improper), max_evaluations=100_000)
+    mcmc = driver(kernel(improper), max_evaluations=100_000)
+    for seed in range(5):
+        with pytest.warns(ConvergenceWarning, match="largest quantity is 'loose'"):
+            mcmc.run(jax.random.key(seed))
 
 
 def test_mfld_in_high_dimension_holds_no_square_matrix():

@@ -122,12 +122,14 @@ def test_statistics_equal_arviz(rng, length, memory, rejection):
         moved = memory * draws[..., t - 1] + draws[..., t]
         draws[..., t] = np.where(rng.random((3, 4)) < rejection, draws[..., t - 1], moved)
     ensembles = np.array([0, 0, 1, 1])
+    squares = (draws - draws.mean(axis=(1, 2), keepdims=True)) ** 2
+    ddof_factor = (1 - 1 / draws[0].size) ** 0.5
     expected = (
         array_stats.ess(draws, method="bulk"),
         array_stats.ess(draws, method="tail", prob=(0.05, 0.95)),
         array_stats.rhat(draws),
         array_stats.rhat_nested(draws, ensembles),
-        array_stats.mcse(draws, method="sd") / draws.std(axis=(1, 2)),
+        array_stats.mcse(squares, method="mean") / squares.mean(axis=(1, 2)) / 2 * ddof_factor,
         stats.kurtosis(draws, axis=(1, 2), fisher=False),
     )
     np.testing.assert_allclose(statistics(draws, ensembles), expected, rtol=1e-9)

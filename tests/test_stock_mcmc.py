@@ -8,6 +8,7 @@ from pathlib import Path
 import arviz as az
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import numpyro.infer
 import pytest
 
@@ -16,6 +17,7 @@ from cbsample.kernels.state import CHAIN_FIELDS
 from tests.helpers import KEY, Y, assert_moments, assert_posterior, chains, model, stock
 
 pytestmark = pytest.mark.integration
+needs_gibbs = pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="needs NumPyro 0.22")
 
 
 @pytest.mark.parametrize(
@@ -124,9 +126,19 @@ def test_potential_fn_from_identical_integers(kernel, num_chains):
     assert get_particles(mcmc)["b"][0].shape[1:] == (2,)
 
 
-@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="needs NumPyro 0.22")
+@needs_gibbs
 def test_as_gibbs_blocks():
     blocks = [(CBS(model), ["mu"]), (MFLD(model), ["rate"])]
     mcmc = stock(numpyro.infer.Gibbs(blocks))
     mcmc.run(KEY, Y)
     assert_posterior(mcmc)
+
+
+@needs_gibbs
+def test_gibbs_blocks_must_not_split_a_dependent_support():
+    def nested():
+        numpyro.sample("below", dist.Uniform(0, numpyro.sample("top", dist.Exponential())))
+
+    blocks = [(CBS(nested), ["top"]), (CBS(nested), ["below"])]
+    with pytest.raises(ValueError, match=r"\['below'\] depends on a site in another"):
+        stock(numpyro.infer.Gibbs(blocks)).run(KEY)

@@ -167,7 +167,9 @@ def _close_window(particles: Particles, state: KineticWarmup) -> tuple[Particles
     metric = tuning.metric.rescaled(jnp.full(dimension, typical_scale))
 
     period = jnp.sqrt(jnp.max(summary.variance[:-1] / metric.variances()))
-    period = jnp.where(state.searching | jnp.any(stray), 1, jnp.clip(period, 0.5, 2 * state.period))
+    period = jnp.where(
+        state.searching | jnp.any(stray), 1, jnp.fmin(jnp.maximum(period, 0.5), 2 * state.period)
+    )
     settled = (
         ~state.searching
         & ~jnp.any(stray)

@@ -32,9 +32,24 @@ def _quantity_name(draws: PyTree, column: int) -> str:
     raise IndexError(column)
 
 
-def all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
+def _columns(draws: PyTree) -> np.ndarray:
+    """The draws as (quantity, chain, draw)."""
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
-    columns = np.concatenate(leaves, axis=2).transpose(2, 0, 1)
+    return np.concatenate(leaves, axis=2).transpose(2, 0, 1)
+
+
+def describe_largest(draws: PyTree) -> str:
+    """Point to the quantity that may have run away. Only the user knows what is too large."""
+    sizes = np.nan_to_num(np.abs(_columns(draws).astype(float)).max(axis=(1, 2)))
+    largest = int(np.argmax(sizes))
+    return (
+        f"The largest quantity is {_quantity_name(draws, largest)}, which reaches "
+        f"{sizes[largest]:.2g}. If that is absurd, give it a proper prior."
+    )
+
+
+def all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
+    columns = _columns(draws)
     # A deterministic site may be undefined for some draws, and more draws would not change that.
     defined = ~np.isnan(columns).any(axis=(1, 2))
     return Statistics(

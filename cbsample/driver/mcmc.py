@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.util import is_prng_key
 from tqdm import tqdm
 
+from cbsample.diagnostics.convergence import describe_largest
 from cbsample.driver.run import MAX_STARTS, Run
 from cbsample.driver.settings import Settings
 from cbsample.driver.stopping import draw_exactly, draw_until_converged
@@ -134,15 +135,11 @@ class MCMC(numpyro.infer.MCMC):
         dropped = {name.removeprefix("~z.") for name in extra_fields if name.startswith("~z.")}
         with self._progress_bar() as bar:
             run = self._warm_up(rng_key, args, kwargs, init_params, self._warmup_state, bar)
-            messages = dict(MESSAGES)
             problems = []
-            if settings.num_warmup is None:
-                messages[Trouble.UNSETTLED] = _NEVER_SETTLED
-            elif min(run.iterations) < settings.num_warmup:
+            if min(run.iterations) < (settings.num_warmup or 0):
                 problems.append("Warm-up stopped short of `num_warmup`. Raise `max_evaluations`.")
-            budget = run.num_evaluations + settings.sampling_budget(
-                run.num_evaluations - run.inherited
-            )
+            spent = run.num_evaluations
+            budget = spent + settings.sampling_budget(spent - run.inherited)
             run.begin_sampling(fields, dropped, settings.thinning)
             if settings.num_samples is None:
                 problems += draw_until_converged(run, settings.target_ess, budget)
@@ -151,6 +148,9 @@ class MCMC(numpyro.infer.MCMC):
         self._keep(run, rng_key, args, kwargs)
         self._states, self._states_flat = run.draws(), None
         self.__dict__.update(thinning=run.thinning, num_samples=run.num_draws * run.thinning)
+        messages = dict(MESSAGES)
+        if settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
+            messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(self._states['z'])}"
         self.problems = [messages[kind] for kind in run.trouble] + problems
         if self.problems:
             lines = ["The run has not converged. Its draws are kept.", *self.problems]

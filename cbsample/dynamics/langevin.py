@@ -49,7 +49,7 @@ class KineticTuning(NamedTuple):
     def num_steps(self, jitter: Array | float = _DURATION_JITTER) -> Array:
         """The leapfrog steps in a trajectory; by default, in the longest."""
         steps = jnp.ceil(self.duration * (1 + jitter) / self.step_size)
-        return jnp.clip(steps, 1, _MAX_LEAPFROG_STEPS).astype(jnp.int32)
+        return jnp.fmax(jnp.minimum(steps, _MAX_LEAPFROG_STEPS), 1).astype(jnp.int32)
 
 
 class Trajectory(NamedTuple):

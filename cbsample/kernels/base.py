@@ -173,8 +173,9 @@ class EnsembleKernel(MCMCKernel):
             if _CARRIED in z:
                 return z[_CARRIED]
             model = BoundModel(model_fn, model_args, model_kwargs or {})
+            missing = model.stand_ins(z)
             target = Target.trace(model.density, model.layout, differentiation=None)
-            return target.program(target.layout.flatten(z)).sites
+            return target.program(target.layout.flatten(z | missing)).sites
 
         return constrain
 

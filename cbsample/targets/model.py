@@ -143,6 +143,20 @@ class BoundModel:
         seeded = handlers.seed(self._model, key)
         return constrain_fn(seeded, (), {}, unconstrained, return_deterministic=True)
 
+    def stand_ins(self, given: dict[str, Array]) -> dict[str, Array]:
+        """Values for the other latent sites, when a Gibbs block constrains only its own."""
+        others = {n: jnp.zeros(shape) for n, shape in self.latent_shapes.items() if n not in given}
+        if others:
+            sources = eval_provenance(
+                lambda own, others: self._replay(own | others), own=given, others=others
+            )
+            if dependent := [name for name in given if "others" in sources[name]]:
+                raise ValueError(
+                    f"The support of {dependent} depends on a site in another Gibbs block. "
+                    "Put them in one block."
+                )
+        return others
+
     def draw_start(self, strategy: Callable, key: Array) -> Array:
         """One flat, unconstrained point from a NumPyro `init_strategy`."""
 
