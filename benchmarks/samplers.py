@@ -153,8 +153,12 @@ def numpyro_kernel(make_kernel, num_warmup, potential, dimension):
             state = kernel.init(key, num_warmup, points[0], (), {})
         return lax.fori_loop(0, num_warmup, lambda _, state: kernel.sample(state, (), {}), state)
 
-    def step(_, state):
-        state = kernel.sample(state, (), {})
+    def step(key, state):
+        stepper = kernel
+        if kernel.is_ensemble_kernel:  # its `init` keeps traced values, so each trace needs its own
+            stepper = make_kernel(potential_fn=potential)
+            stepper.init(jax.random.split(key, len(state.z)), num_warmup, state.z, (), {})
+        state = stepper.sample(state, (), {})
         positions = jnp.atleast_2d(state.z)
         return state, positions, getattr(state, "num_steps", len(positions))
 
