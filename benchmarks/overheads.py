@@ -31,17 +31,20 @@ def progress_bar_cost(target_ess, repeats):
     return np.median(seconds[:, 0]), np.median(seconds[:, 1] / seconds[:, 0])
 
 
-def main():
+def print_bar_cost():
     print_header("Target ESS", "Seconds without a bar", "Cost of the bar")
     for target_ess, repeats in ((2000, 200), (200_000, 20)):
         seconds, ratio = progress_bar_cost(target_ess, repeats)
         print_cells(f"{target_ess:,}", f"{seconds:.3f}", f"{ratio - 1:+.1%}")
 
+
+def print_growth():
     print_header("d", "Evaluations", "Seconds", "ns / (evaluation × d)", "Peak GB", "Mean error")
     for dimension in (100, 1000, 10_000):
         scales = np.logspace(-2, 2, dimension)
         mcmc = MCMC(MFLD(gaussian), progress_bar=False)
-        seconds = min(timed(mcmc.run, jax.random.key(0), scales)[1] for _ in range(2))
+        MCMC(MFLD(gaussian), num_warmup=100, progress_bar=False).warmup(jax.random.key(1), scales)
+        seconds = timed(mcmc.run, jax.random.key(0), scales)[1]
         print_cells(
             f"{dimension:,}",
             f"{mcmc.num_evaluations:,}",
@@ -53,4 +56,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print_bar_cost()
+    print_growth()
