@@ -34,6 +34,11 @@ class StepInfo(NamedTuple):
     diverging: Array  # (N,)
     cost: Array  # evaluations per particle, a scalar
 
+    @classmethod
+    def idle(cls, particles: Particles) -> "StepInfo":
+        ones = jnp.ones_like(particles.potential)
+        return cls(ones, ones < 0, jnp.int32(0))
+
 
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over a pytree. The condition is a scalar or indexes the leading axis."""

@@ -61,10 +61,11 @@ def invariance_p_value(kernel):
     mcmc = driver(kernel)
     mcmc.warmup(KEY)
     warmup = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), mcmc.last_state.ensemble.warmup)
-    target, method = kernel.bind((), {}, None, 0).target, kernel.method()
+    target = kernel.bind((), {}, None, 0).target
+    method = kernel.method(target)
     exact = law.rvs((NUM_DRAWS, 2), random_state=0)
     start = target.evaluate(jnp.asarray(unconstrain(exact), float))
-    end, _ = take_steps(lambda key, p: method.step(key, target.evaluate, p, warmup, 0), start)
+    end, _ = take_steps(lambda key, p: method.step(key, target, p, warmup, 0)[::2], start)
     assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.5, "barely moved"
     return smallest_p_value(law.cdf(target.constrain(end)["x"]))
 

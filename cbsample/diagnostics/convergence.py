@@ -57,6 +57,22 @@ def all_statistics(draws: PyTree, ensemble_of_chain: np.ndarray) -> Statistics:
     )
 
 
+def compare_ensembles(particles: PyTree) -> list[str]:
+    """Judge independent ensembles of shape (ensemble, particle, ...), by their means."""
+    columns = _columns(particles).astype(float)
+    with np.errstate(all="ignore"):
+        spread = np.sqrt(columns.var(axis=2).mean(axis=1))
+        spread += 1e-5 * np.abs(columns).max(axis=(1, 2))  # a constant may differ by rounding
+        gaps = np.nan_to_num(np.ptp(columns.mean(axis=2), axis=1) / spread)
+    worst = int(np.argmax(gaps))
+    if gaps[worst] <= max(0.25, 5 / np.sqrt(columns.shape[2])):
+        return []
+    return [
+        f"Independent ensembles disagree about {_quantity_name(particles, worst)}: their means are "
+        f"{gaps[worst]:.2g} sd apart. The target has several modes, or is improper."
+    ]
+
+
 def assess(draws: PyTree, ensemble_of_chain: np.ndarray, target_ess: float) -> Assessment:
     """Judge draws of shape (chain, draw, ...). Constant quantities are ignored."""
     if jax.tree.leaves(draws)[0].shape[1] < MIN_DRAWS:

@@ -11,30 +11,41 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbsample.kernels import ensemble as life
-from cbsample.kernels.ensemble import Ensemble, Method, Trouble
+from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import chain_fields
+from cbsample.methods.base import Method
 from cbsample.targets.target import Target
 
+MAX_CHUNK = 4096  # steps
 _BLOCK_DRAWS, _BLOCK_VALUES = 256, 2**21
 
 
 @jax.jit
 def warm_up(
     key: Array, method: Method, target: Target, ensemble: Ensemble, num_steps: int, budget: int
-) -> tuple[Ensemble, Array]:
-    """Take up to `num_steps`, within `budget` evaluations in all. Also says whether it is done."""
-    end = ensemble.iteration + num_steps
+) -> tuple[Ensemble, Array, Array]:
+    """Take up to `num_steps`, within `budget` evaluations in all.
+
+    Also gives the objective after each step, padded, and says whether warm-up is over.
+    """
+    first = ensemble.iteration
 
     def unfinished(ensemble: Ensemble) -> Array:
-        cost = method.max_cost(ensemble.warmup, tuning=True) * len(ensemble.particles.position)
-        affordable = ensemble.num_evaluations + cost <= budget
+        room = (budget - ensemble.num_evaluations) // len(ensemble.particles.position)
+        affordable = method.max_cost(ensemble.warmup, tuning=True) <= room
         return ensemble.is_warming_up & affordable & (ensemble.trouble < Trouble.DIVERGED)
 
-    def step(ensemble: Ensemble) -> Ensemble:
-        return life.warm_up(jax.random.fold_in(key, ensemble.iteration), method, target, ensemble)
+    def step(carry: tuple[Ensemble, Array]) -> tuple[Ensemble, Array]:
+        iteration = carry[0].iteration
+        ensemble = life.warm_up(jax.random.fold_in(key, iteration), method, target, carry[0])
+        return ensemble, carry[1].at[iteration - first].set(ensemble.objective)
 
-    ensemble = lax.while_loop(lambda e: unfinished(e) & (e.iteration < end), step, ensemble)
-    return ensemble, ~unfinished(ensemble)
+    ensemble, objectives = lax.while_loop(
+        lambda carry: unfinished(carry[0]) & (carry[0].iteration < first + num_steps),
+        step,
+        (ensemble, jnp.zeros(MAX_CHUNK)),
+    )
+    return ensemble, objectives, ~unfinished(ensemble)
 
 
 @partial(jax.jit, static_argnames="num_chains")
@@ -71,6 +82,7 @@ def draw(
 
 
 check_data = jax.jit(life.check_data)
+constrain = jax.jit(lambda target, particles: target.constrain(particles))
 
 
 @jax.jit

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from cbsample.diagnostics.convergence import describe_largest
 from cbsample.driver.run import MAX_STARTS, Run
 from cbsample.driver.settings import Settings
-from cbsample.driver.stopping import draw_exactly, draw_until_converged
+from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
 from cbsample.errors import ConvergenceWarning
+from cbsample.functionals.objective import Objective
 from cbsample.kernels.base import EnsembleKernel, as_typed_key, get_particles
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
@@ -27,6 +28,11 @@ _NEVER_SETTLED = (
     "`num_warmup`. If that fails, the posterior may have several modes, a funnel, or no finite "
     "mass: check the priors, or try a non-centred parameterization."
 )
+_STILL_FALLING = (
+    "Warm-up ended before the objective was level: see `objective_trace`. Raise `num_warmup` or "
+    "`max_evaluations`. If that fails, check that the functional has a minimum, or give it a "
+    "stronger `regularizer`."
+)
 
 
 class MCMC(numpyro.infer.MCMC):
@@ -36,21 +42,26 @@ class MCMC(numpyro.infer.MCMC):
     R-hat and the nested R-hat across ensembles are at most 1.01. Otherwise the draws are kept, and
     a `ConvergenceWarning` lists the `problems`. Compiled code is reused between runs.
 
-    :param kernel: a `CBS` or `MFLD` kernel.
+    `KSDMFLD` and functionals stop when their objective is level instead. Every particle is then a
+    chain, of four draws, and the result is `get_particles()`.
+
+    :param kernel: a `CBS`, `MFLD` or `KSDMFLD` kernel.
     :param num_warmup: exactly this many warm-up steps.
     :param num_samples: exactly this many steps for each chain, whatever the ESS.
     :param target_ess: the effective sample size to reach.
     :param max_evaluations: the most evaluations of the potential in one call, of which an
-        automatic warm-up may take half. By default, five million for the automatic phases.
+        automatic warm-up may take half. By default, five million for the automatic phases, and
+        more for methods whose evaluations are cheap or whose particles must all move.
     :param num_chains: the reported particles, of all ensembles together. By default, one for each
         125 of `target_ess`.
     :param num_ensembles: how many ensembles warm up independently. By default two, or the
-        smallest factor of an odd `num_chains`.
+        smallest factor of an odd `num_chains`. For a functional, one.
     :param thinning: keep one draw in this many.
     :param progress_bar: whether to show one.
 
     After a run, `num_warmup`, `num_samples`, `num_chains` and `thinning` show what was used,
     `num_evaluations` the cost with warm-up included, and `problems` what has not converged.
+    `objective_trace` has the first ensemble's objective after each step of tuning.
     Assigning to any option's attribute sets it for later runs.
     """
 
@@ -69,8 +80,8 @@ class MCMC(numpyro.infer.MCMC):
     ) -> None:
         if not isinstance(kernel, EnsembleKernel):
             raise TypeError(
-                f"`kernel` must be `CBS(model)` or `MFLD(model)`, but it is {kernel!r}. "
-                "Run other kernels with `numpyro.infer.MCMC`."
+                f"`kernel` must be `CBS(model)`, `MFLD(model)` or `KSDMFLD(model)`, but it is "
+                f"{kernel!r}. Run other kernels with `numpyro.infer.MCMC`."
             )
         settings = Settings(
             num_warmup,
@@ -91,6 +102,7 @@ class MCMC(numpyro.infer.MCMC):
         self.__dict__.update(vars(settings), _settings=settings)
         self.num_evaluations = 0
         self.problems: list[str] = []
+        self.objective_trace = np.zeros(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A run reports the lengths that it chose through `self.__dict__`, so they stay automatic.
@@ -136,20 +148,25 @@ class MCMC(numpyro.infer.MCMC):
         with self._progress_bar() as bar:
             run = self._warm_up(rng_key, args, kwargs, init_params, self._warmup_state, bar)
             problems = []
-            if min(run.iterations) < (settings.num_warmup or 0):
+            if not run.inherited and min(run.iterations) < (settings.num_warmup or 0):
                 problems.append("Warm-up stopped short of `num_warmup`. Raise `max_evaluations`.")
-            spent = run.num_evaluations
-            budget = spent + settings.sampling_budget(spent - run.inherited)
+            spent, default = run.num_evaluations, run.method.default_budget(run.num_particles)
+            budget = spent + settings.sampling_budget(default, spent - run.inherited)
             run.begin_sampling(fields, dropped, settings.thinning)
-            if settings.num_samples is None:
+            num_draws = settings.num_samples and settings.num_samples // settings.thinning
+            if self.sampler.stops_on_objective:
+                problems += draw_ensembles(run, num_draws, budget)
+            elif num_draws is None:
                 problems += draw_until_converged(run, settings.target_ess, budget)
             else:
-                problems += draw_exactly(run, settings.num_samples // settings.thinning, budget)
+                problems += draw_exactly(run, num_draws, budget)
         self._keep(run, rng_key, args, kwargs)
         self._states, self._states_flat = run.draws(), None
         self.__dict__.update(thinning=run.thinning, num_samples=run.num_draws * run.thinning)
         messages = dict(MESSAGES)
-        if settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
+        if isinstance(run.target, Objective):
+            messages[Trouble.UNSETTLED] = _STILL_FALLING
+        elif settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
             messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(self._states['z'])}"
         self.problems = [messages[kind] for kind in run.trouble] + problems
         if self.problems:
@@ -174,7 +191,8 @@ class MCMC(numpyro.infer.MCMC):
             raise TypeError(
                 f"`rng_key` must be one JAX key, like `jax.random.key(0)`, but it is {rng_key!r}."
             )
-        kernel, settings, num_ensembles = self.sampler, self._settings, self._settings.ensembles
+        kernel, settings = self.sampler, self._settings
+        num_ensembles = settings.ensembles(kernel.default_num_ensembles)
         if stored is not None and np.shape(stored.ensemble.iteration) != (num_ensembles,):
             raise ValueError(
                 f"`post_warmup_state` must come from a `cbsample.MCMC` with {num_ensembles} "
@@ -183,16 +201,18 @@ class MCMC(numpyro.infer.MCMC):
         chain_shape: Any = () if settings.num_chains in (None, 1) else (settings.num_chains,)
         if stored is not None and init_params is None and kernel.model is None:
             init_params, chain_shape = stored.z, np.shape(stored.i)
-        problem = kernel.bind(args, kwargs, init_params, len(chain_shape))
-        dimension = problem.target.layout.size
-        num_chains = settings.chains_per_ensemble(kernel.ensemble_size(dimension, 1))
+        asked = (settings.num_chains or num_ensembles) // num_ensembles
+        problem = kernel.bind(args, kwargs, init_params, len(chain_shape), asked)
+        method, dimension = kernel.method(problem.target), problem.target.layout.size
+        size = kernel.ensemble_size(method, dimension, asked)
+        num_chains = settings.chains_per_ensemble(num_ensembles, size, kernel.stops_on_objective)
         start_keys, keys, _ = _derive_keys(rng_key, num_ensembles)
-        run = Run(kernel.method(), problem.target, keys, num_chains, bar)
-        if stored is not None and run.resume(stored.ensemble):
+        run = Run(method, problem.target, keys, num_chains, bar)
+        if stored is not None and run.resume(stored.ensemble, size):
             return run
 
-        budget = settings.warmup_budget
-        needed = 2 * num_ensembles * kernel.ensemble_size(dimension, num_chains)
+        budget = settings.warmup_budget(method.default_budget(size))
+        needed = 2 * num_ensembles * size
         if budget < needed:
             raise ValueError(
                 f"`max_evaluations` is {settings.max_evaluations}, but starting the ensembles and "
@@ -202,13 +222,11 @@ class MCMC(numpyro.infer.MCMC):
         starts = [start] * num_ensembles
         if init_params is not None and chain_shape:
             starts = list(np.split(np.asarray(start), num_ensembles))
-        limit = (
-            run.method.patience(dimension) if settings.num_warmup is None else settings.num_warmup
-        )
+        limit = method.patience(dimension) if settings.num_warmup is None else settings.num_warmup
 
         def begin(index: int, attempt: int) -> Ensemble:
             key = start_keys[index][attempt]
-            return kernel.start_ensemble(key, problem, starts[index], limit, num_chains)
+            return kernel.start_ensemble(key, method, problem, starts[index], limit, num_chains)
 
         run.ensembles = [begin(index, 0) for index in range(num_ensembles)]
         run.warm_up(budget)
@@ -217,6 +235,7 @@ class MCMC(numpyro.infer.MCMC):
         else:
             run.skip_to(settings.num_warmup, budget)
         self.__dict__["num_warmup"] = max(run.iterations)
+        self.objective_trace = np.concatenate(run.objectives)
         return run
 
     def _keep(self, run: Run, rng_key: Array, args: tuple, kwargs: dict[str, Any]) -> None:

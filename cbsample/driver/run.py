@@ -11,8 +11,10 @@ from jax import Array
 from tqdm import tqdm
 
 from cbsample.driver import loops
-from cbsample.kernels.ensemble import Ensemble, Method, Trouble
+from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import EnsembleState, chain_fields, raise_if_fatal
+from cbsample.methods.base import Method
+from cbsample.particles import PyTree
 from cbsample.targets.target import Target
 
 UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
@@ -28,7 +30,7 @@ def _chunk_lengths() -> Iterator[int]:
         began = time.perf_counter()
         yield length
         room = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
-        length = int(np.clip(length * min(room, 32), 1, 4096))
+        length = int(np.clip(length * min(room, 32), 1, loops.MAX_CHUNK))
 
 
 class Run:
@@ -46,6 +48,7 @@ class Run:
         self.num_chains, self.bar = num_chains, bar
         self.ensembles: list[Ensemble] = []
         self.inherited = 0  # evaluations that earlier calls made
+        self.objectives: list[np.ndarray] = []  # of the first ensemble's warm-up steps
         self.thinning = 1
         self.num_draws = 0
         self._fields: tuple[str, ...] = ()
@@ -56,6 +59,10 @@ class Run:
     @property
     def num_evaluations(self) -> int:
         return sum(int(ensemble.num_evaluations) for ensemble in self.ensembles)
+
+    @property
+    def num_particles(self) -> int:
+        return len(self.ensembles[0].particles.position)
 
     @property
     def trouble(self) -> Trouble:
@@ -69,13 +76,12 @@ class Run:
     def ensemble_of_chain(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.ensembles)), self.num_chains)
 
-    def resume(self, stacked: Ensemble) -> bool:
+    def resume(self, stacked: Ensemble, num_particles: int) -> bool:
         """Take over stored ensembles, unless they were tuned for another posterior."""
-        _, num_particles, dimension = stacked.particles.position.shape
-        if dimension != self.target.layout.size or num_particles < self.num_chains:
+        if stacked.particles.position.shape[1:] != (num_particles, self.target.layout.size):
             return False
         self.ensembles = [
-            loops.check_data(self.target, jax.tree.map(itemgetter(index), stacked))
+            loops.check_data(self.method, self.target, jax.tree.map(itemgetter(index), stacked))
             for index in range(len(self.keys))
         ]
         if self.trouble & (Trouble.NEW_DATA | Trouble.NO_START):
@@ -91,10 +97,12 @@ class Run:
                 loops.warm_up(key, self.method, self.target, ensemble, length, share)
                 for key, ensemble in zip(self.keys, self.ensembles, strict=True)
             ]
-            self.ensembles = [ensemble for ensemble, _ in results]
+            before = self.iterations[0]
+            self.ensembles = [ensemble for ensemble, *_ in results]
+            self.objectives.append(np.asarray(results[0][1])[: self.iterations[0] - before])
             raise_if_fatal(self.trouble)
             self.bar.update(max(self.iterations) - self.bar.n)
-            if all(finished for _, finished in results):
+            if all(finished for *_, finished in results):
                 return
 
     def _find_lost(self) -> np.ndarray:
@@ -111,6 +119,8 @@ class Run:
             lost = self._find_lost()
             if not lost.size or 2 * self.num_evaluations > budget:
                 return
+            if 0 in lost:
+                self.objectives = []
             for index in lost:
                 new = begin(index, attempt)
                 cost = np.asarray(new.num_evaluations) + np.asarray(
@@ -127,8 +137,7 @@ class Run:
         return block, count
 
     def _affordable_steps(self, budget: int) -> int:
-        size = len(self.ensembles[0].particles.position)
-        moving = size if self.method.interacting else self.num_chains
+        moving = self.num_particles if self.method.interacting else self.num_chains
         cost = sum(int(loops.max_cost(self.method, e)) for e in self.ensembles) * moving
         return (min(budget, UNLIMITED) - self.num_evaluations) // cost
 
@@ -183,6 +192,11 @@ class Run:
         if len(self._blocks) > 1:
             self._blocks = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self._blocks)]
         return self._blocks[0]
+
+    def final_particles(self) -> PyTree:
+        """Every particle of every ensemble, constrained: (ensemble, particle, ...)."""
+        each = [loops.constrain(self.target, ensemble.particles) for ensemble in self.ensembles]
+        return jax.tree.map(lambda *parts: np.stack(parts), *each)
 
     def thin(self) -> None:
         """Keep every second draw, from now on too."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from cbsample.driver.run import UNLIMITED
 from cbsample.errors import check_count, check_optional_count
 
-_DEFAULT_MAX_EVALUATIONS = 5_000_000
 _ESS_PER_CHAIN = 125  # ordinary R-hat needs about this many to fall to 1.01
 
 
@@ -28,32 +27,32 @@ class Settings:
         self.num_samples = check_optional_count("num_samples", self.num_samples, self.thinning)
         for name in ("max_evaluations", "num_chains", "num_ensembles"):
             setattr(self, name, check_optional_count(name, getattr(self, name), 1))
-        if self.num_chains and self.num_chains % self.ensembles:
+        if self.num_chains and self.num_chains % (self.num_ensembles or 1):
             raise ValueError(
-                f"{self.num_chains} chain(s) cannot be shared among {self.ensembles} ensembles. "
-                "Make `num_chains` a multiple of `num_ensembles`, or leave it out."
+                f"{self.num_chains} chain(s) cannot be shared among {self.num_ensembles} "
+                "ensembles. Make `num_chains` a multiple of `num_ensembles`, or leave it out."
             )
 
-    @property
-    def ensembles(self) -> int:
-        chains = self.num_chains or 2
-        return self.num_ensembles or next((n for n in range(2, chains) if chains % n == 0), chains)
+    def ensembles(self, default: int) -> int:
+        if self.num_ensembles or default == 1:
+            return self.num_ensembles or 1
+        chains = self.num_chains or default
+        return next((n for n in range(default, chains) if chains % n == 0), chains)
 
-    def chains_per_ensemble(self, num_particles: int) -> int:
+    def chains_per_ensemble(self, num_ensembles: int, num_particles: int, report_all: bool) -> int:
         if self.num_chains is not None:
-            return self.num_chains // self.ensembles
-        return min(max(2, self.target_ess // (_ESS_PER_CHAIN * self.ensembles)), num_particles)
+            return self.num_chains // num_ensembles
+        enough = max(2, self.target_ess // (_ESS_PER_CHAIN * num_ensembles))
+        return num_particles if report_all else min(enough, num_particles)
 
-    def _budget(self, length: int | None) -> int:
+    def _budget(self, length: int | None, default: int) -> int:
         """The default budget does not cut short a length that the user gave."""
-        default = _DEFAULT_MAX_EVALUATIONS if length is None else UNLIMITED
-        return min(self.max_evaluations or default, UNLIMITED)
+        return min(self.max_evaluations or (default if length is None else UNLIMITED), UNLIMITED)
 
-    @property
-    def warmup_budget(self) -> int:
-        return self._budget(self.num_warmup) // (2 if self.num_warmup is None else 1)
+    def warmup_budget(self, default: int) -> int:
+        return self._budget(self.num_warmup, default) // (2 if self.num_warmup is None else 1)
 
-    def sampling_budget(self, warmup_cost: int) -> int:
+    def sampling_budget(self, default: int, warmup_cost: int) -> int:
         """What is left for sampling."""
         shared = self.max_evaluations is not None or self.num_warmup is None
-        return self._budget(self.num_samples) - (warmup_cost if shared else 0)
+        return self._budget(self.num_samples, default) - (warmup_cost if shared else 0)

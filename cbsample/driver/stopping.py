@@ -5,11 +5,12 @@ import math
 import jax
 import numpy as np
 
-from cbsample.diagnostics.convergence import assess
+from cbsample.diagnostics.convergence import assess, compare_ensembles
 from cbsample.driver.run import Run
 
 _FIRST_DRAWS_PER_ESS = 1.6
 _FEWEST_DRAWS = 32
+_ENSEMBLE_DRAWS = 4  # the fewest that `print_summary` and ArviZ accept
 _MAX_SD_EXTENSION = 3
 _MAX_DRAWS_PER_ESS = 32
 _MAX_DRAW_BYTES = 2**30
@@ -22,6 +23,13 @@ def draw_exactly(run: Run, num_draws: int, budget: int) -> list[str]:
     if not complete:
         return [*problems, _OUT_OF_BUDGET]
     return problems and [*problems, "Raise `num_samples`, or leave it out."]
+
+
+def draw_ensembles(run: Run, num_draws: int | None, budget: int) -> list[str]:
+    """For methods whose warm-up ends on the objective. More draws would not lower their error."""
+    complete = run.draw_to(num_draws or _ENSEMBLE_DRAWS, budget)
+    problems = compare_ensembles(run.final_particles())
+    return problems if complete else [*problems, _OUT_OF_BUDGET]
 
 
 def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Linear maps L from whitened to unconstrained coordinates. The inverse mass matrix is LLᵀ."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,11 @@ class DenseMetric(NamedTuple):
     def whiten_gradient(self, gradient: Array) -> Array:
         """Lᵀg for each row g."""
         return matmul(gradient, self.factor)
+
+    def whitener(self) -> Callable[[Array], Array]:
+        """The function that gives L⁻¹x for each row x."""
+        scale = jnp.sqrt(self.variances())  # so that unlike units cost no precision
+        return DenseMetric(jnp.linalg.inv(self.factor / scale[:, None]) / scale).colour
 
     def variances(self) -> Array:
         """The diagonal of LLᵀ."""
@@ -50,6 +56,9 @@ class LowRankMetric(NamedTuple):
     def whiten_gradient(self, gradient: Array) -> Array:
         return self._stretched(gradient * self.scale)
 
+    def whitener(self) -> Callable[[Array], Array]:
+        return LowRankMetric(1 / self.scale, self.basis, 1 / self.stretch).whiten_gradient
+
     def variances(self) -> Array:
         inside = self.basis**2
         outside = jnp.maximum(1 - inside.sum(axis=1), 0)
@@ -63,3 +72,7 @@ class LowRankMetric(NamedTuple):
 
 
 Metric = DenseMetric | LowRankMetric
+
+
+def diagonal_metric(scale: Array) -> Metric:
+    return LowRankMetric(scale, jnp.zeros((len(scale), 0)), jnp.zeros(0))

@@ -8,7 +8,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,14 @@ from numpyro.infer import MCMC
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import identity, is_prng_key
 
-from cbsample.errors import check_optional_count
+from cbsample.errors import check_flag, check_optional_count
 from cbsample.kernels import ensemble as life
-from cbsample.kernels.ensemble import Ensemble, Method, Trouble
+from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import EnsembleState, announce, chain_fields
+from cbsample.methods.base import Method
 from cbsample.particles import PyTree, when
 from cbsample.targets.model import BoundModel
-from cbsample.targets.problem import Problem, is_traced
+from cbsample.targets.problem import Problem, is_traced, layout_of
 from cbsample.targets.starts import Start
 from cbsample.targets.target import Differentiation, Target
 
@@ -33,8 +34,15 @@ _CARRIED = "_carried_sites"
 _MAX_ENSEMBLE_VALUES = 2**27
 
 
+def differentiation_mode(forward_mode_differentiation: bool) -> Differentiation:
+    forward = check_flag("forward_mode_differentiation", forward_mode_differentiation)
+    return "forward" if forward else "reverse"
+
+
 class EnsembleKernel(MCMCKernel):
     """Runs one ensemble, and reports one of its particles for each key that it is given."""
+
+    target_type: ClassVar[type[Target]] = Target
 
     def __init__(
         self,
@@ -44,21 +52,33 @@ class EnsembleKernel(MCMCKernel):
         init_strategy: Callable,
         differentiation: Differentiation,
     ) -> None:
-        if (model is None) == (potential_fn is None):
-            raise ValueError("Pass exactly one of `model` and `potential_fn`.")
-        given = {"model": model, "potential_fn": potential_fn}
-        functions = {name: value for name, value in given.items() if value is not None}
+        self.model = model
+        self.potential_fn = potential_fn
+        functions = {name: value for name, value in self._sources().items() if value is not None}
+        if len(functions) != 1:
+            *others, last = (f"`{name}`" for name in self._sources())
+            raise ValueError(f"Pass exactly one of {', '.join(others)} and {last}.")
         for name, value in {**functions, "init_strategy": init_strategy}.items():
             if not callable(value):
                 raise TypeError(f"`{name}` must be a function, but it is {value!r}.")
-        self.model = model
-        self.potential_fn = potential_fn
         self.num_particles = check_optional_count("num_particles", num_particles, 2)
         self.init_strategy = init_strategy
         self._differentiation = differentiation
 
+    def _sources(self) -> dict[str, Any]:
+        return {"model": self.model, "potential_fn": self.potential_fn}
+
     @abstractmethod
-    def method(self) -> Method: ...
+    def method(self, target: Target) -> Method: ...
+
+    @property
+    def stops_on_objective(self) -> bool:
+        """Whether the result is the settled ensemble, which more draws would not improve."""
+        return False
+
+    @property
+    def default_num_ensembles(self) -> int:
+        return 2
 
     @property
     def _sample_fn(self) -> Callable:
@@ -72,12 +92,28 @@ class EnsembleKernel(MCMCKernel):
     def get_diagnostics_str(self, state: EnsembleState) -> str:
         return "" if np.all(np.asarray(state.settled)) else "not settled"
 
-    def bind(self, args: tuple, kwargs: dict | None, point: PyTree, batch_ndim: int) -> Problem:
-        model = None if self.model is None else BoundModel(self.model, args, kwargs or {})
-        return Problem(model, self.potential_fn, point, batch_ndim, self._differentiation)
+    def bind(
+        self, args: tuple, kwargs: dict | None, point: PyTree, batch_ndim: int, num_chains: int = 1
+    ) -> Problem:
+        """Trace the target. Without a model, `point` gives the structure and shapes of a point."""
+        if self.model is not None:
+            model = BoundModel(self.model, args, kwargs or {})
+            return Problem(self._trace_model(model), model)
+        potential_fn: Any = self.potential_fn
+        layout = layout_of(point, batch_ndim, "potential_fn")
+        return Problem(
+            self.target_type.trace(lambda z: (potential_fn(z), z), layout, self._differentiation)
+        )
 
-    def ensemble_size(self, dimension: int, num_chains: int) -> int:
-        method = self.method()
+    def _trace_model(self, model: BoundModel) -> Target:
+        for name in model.subsampled:
+            raise ValueError(
+                f"Plate '{name}' subsamples its data, but `{type(self).__name__}` needs the full "
+                "likelihood. Remove its `subsample_size`, or use `MFLD`."
+            )
+        return self.target_type.trace(model.density, model.layout, self._differentiation)
+
+    def ensemble_size(self, method: Method, dimension: int, num_chains: int) -> int:
         size = self.num_particles or max(method.default_num_particles(dimension), num_chains)
         needed = max(method.min_num_particles(dimension), num_chains)
         if size < needed:
@@ -101,12 +137,18 @@ class EnsembleKernel(MCMCKernel):
         return problem.flatten(init_params, chain_shape, "`init_params`")
 
     def start_ensemble(
-        self, key: Array, problem: Problem, start: Start, num_warmup: int, num_chains: int
+        self,
+        key: Array,
+        method: Method,
+        problem: Problem,
+        start: Start,
+        num_warmup: int,
+        num_chains: int,
     ) -> Ensemble:
-        size = self.ensemble_size(problem.target.layout.size, num_chains)
-        ensemble = life.start(key, self.method(), problem.target, start, num_warmup, size)
+        size = self.ensemble_size(method, problem.target.layout.size, num_chains)
+        ensemble = life.start(key, method, problem.target, start, num_warmup, size)
         if not is_traced(ensemble) and int(ensemble.trouble) & Trouble.NO_START:
-            problem.refuse_start(ensemble.particles.position[0])
+            problem.refuse_start(ensemble.particles.position)
         return ensemble
 
     def init(
@@ -122,20 +164,24 @@ class EnsembleKernel(MCMCKernel):
         if is_traced(rng_key) and init_params is None:
             # Under `pmap` or `vmap` the real start cannot be inspected, so try one outside.
             with jax.core.eval_context():
-                problem = self.bind(model_args, model_kwargs, None, 0)
+                problem = self.bind(model_args, model_kwargs, None, 0, num_chains)
                 start = self.start_of(problem, None, chain_shape)
                 if not is_traced((problem.target, start)):
-                    self.start_ensemble(jax.random.key(0), problem, start, num_warmup, num_chains)
-        problem = self.bind(model_args, model_kwargs, init_params, len(chain_shape))
+                    method = self.method(problem.target)
+                    self.start_ensemble(
+                        jax.random.key(0), method, problem, start, num_warmup, num_chains
+                    )
+        problem = self.bind(model_args, model_kwargs, init_params, len(chain_shape), num_chains)
         start = self.start_of(problem, init_params, chain_shape)
         rng_key, key = _split(rng_key)
-        ensemble = self.start_ensemble(key, problem, start, num_warmup, num_chains)
+        method = self.method(problem.target)
+        ensemble = self.start_ensemble(key, method, problem, start, num_warmup, num_chains)
         return _pack(problem.target, ensemble, rng_key, self.model is not None)
 
     def _resume(self, state: EnsembleState, args: tuple, kwargs: dict | None) -> Target:
-        chain_shape = jnp.shape(state.potential_energy)
-        target = self.bind(args, kwargs, state.z, len(chain_shape)).target
-        stored = state.ensemble.particles.position.shape[-1]
+        chain_ndim = jnp.ndim(state.potential_energy)
+        num_particles, stored = state.ensemble.particles.position.shape[-2:]
+        target = self.bind(args, kwargs, state.z, chain_ndim, num_particles).target
         if stored != target.layout.size:
             raise ValueError(
                 f"The state has {stored} latent values, but the model now has "
@@ -147,14 +193,15 @@ class EnsembleKernel(MCMCKernel):
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
     ) -> EnsembleState:
         target = self._resume(state, model_args, model_kwargs)
-        return _sample(self.method(), target, state, self.model is not None)
+        return _sample(self.method(target), target, state, self.model is not None)
 
     def refresh(
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
     ) -> EnsembleState:
         """Recompute cached values after another Gibbs block has moved."""
         target = self._resume(state, model_args, model_kwargs)
-        ensemble = life.refresh(self.method(), target, _unpack(state), state.potential_energy.size)
+        method = self.method(target)
+        ensemble = life.refresh(method, target, _unpack(state), state.potential_energy.size)
         return _pack(target, ensemble, state.rng_key, self.model is not None)
 
     def wrap_model(self, wrapper: Callable) -> Self:
@@ -220,8 +267,8 @@ def _unpack(state: EnsembleState) -> Ensemble:
 def _sample(method: Method, target: Target, state: EnsembleState, has_sites: bool) -> EnsembleState:
     rng_key, key = _split(state.rng_key)
     ensemble = _unpack(state)
-    suspect = ensemble.checksum != target.program.checksum()
-    ensemble = when(suspect, partial(life.check_data, target), ensemble)
+    suspect = ensemble.checksum != target.checksum()
+    ensemble = when(suspect, partial(life.check_data, method, target), ensemble)
     warming = ensemble.is_warming_up
     ensemble = when(warming, partial(life.warm_up, key, method, target), ensemble)
     advance = partial(life.advance, key, method, target, num_chains=state.potential_energy.size)
@@ -242,4 +289,4 @@ def get_particles(mcmc: MCMC) -> PyTree:
     first = (0,) * jnp.ndim(state.ensemble.iteration)
     particles = jax.tree.map(lambda leaf: np.asarray(leaf)[first], state.ensemble.particles)
     target = kernel.bind(mcmc._args, mcmc._kwargs, state.z, jnp.ndim(state.potential_energy)).target
-    return jax.jit(Target.constrain)(target, particles)
+    return jax.jit(type(target).constrain)(target, particles)

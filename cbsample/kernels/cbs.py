@@ -1,97 +1,14 @@
 """Consensus-based sampling as a NumPyro kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array
 from numpyro.infer import init_to_uniform
 
-from cbsample.adaptation import burn_in
-from cbsample.adaptation import consensus as adaptation
-from cbsample.dynamics import consensus as dynamics
 from cbsample.errors import check_flag, check_number, refuse_options
 from cbsample.kernels.base import EnsembleKernel
-from cbsample.kernels.ensemble import Method
-from cbsample.particles import Evaluate, Particles, StepInfo
-
-_EFFECTIVE_FRACTION = 0.5
-_MAX_ADAPTIVE_BETA = 1e4
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class AdjustedConsensus(Method):
-    def default_num_particles(self, dimension: int) -> int:
-        return max(64, 8 * dimension)
-
-    def patience(self, dimension: int) -> int:
-        return 1500 + 20 * dimension
-
-    def log_volume(self, warmup: Any) -> Array:
-        return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
-
-    def init(self, particles: Particles) -> Any:
-        return adaptation.init(particles, adaptation.start_fit)
-
-    def warmup_step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, Any, StepInfo]:
-        settle = partial(adaptation.fit_step, key, evaluate)
-        moved, warmup, info = adaptation.step(
-            key, evaluate, particles, warmup, adaptation.start_fit, settle
-        )
-        return moved, adaptation.resume_search_if_adrift(warmup), info
-
-    def step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, StepInfo]:
-        return dynamics.adjusted_step(key, evaluate, particles, warmup.settling.proposal)
-
-
-def _start_burn_in(particles: Particles, _: dynamics.Consensus) -> burn_in.BurnIn:
-    return burn_in.init(particles)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class UnadjustedConsensus(Method):
-    alpha: float
-    beta: float | None
-
-    interacting = True
-
-    def default_num_particles(self, dimension: int) -> int:
-        # A finite ensemble's covariance shrinks by a multiple of d/N.
-        return max(512, 64 * dimension)
-
-    def min_num_particles(self, dimension: int) -> int:
-        return 2 * dimension + 2
-
-    def init(self, particles: Particles) -> Any:
-        return adaptation.init(particles, _start_burn_in)
-
-    def warmup_step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, Any, StepInfo]:
-        def settle(particles: Particles, state: burn_in.BurnIn) -> tuple:
-            moved, info = self.step(key, evaluate, particles, warmup, iteration)
-            return moved, burn_in.update(state, moved), info
-
-        return adaptation.step(key, evaluate, particles, warmup, _start_burn_in, settle)
-
-    def step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, StepInfo]:
-        beta: Any = self.beta
-        if beta is None:
-            beta = dynamics.adaptive_beta(
-                particles.potential, _EFFECTIVE_FRACTION, _MAX_ADAPTIVE_BETA
-            )
-        return dynamics.unadjusted_step(key, evaluate, particles, self.alpha, beta)
+from cbsample.methods.base import Method
+from cbsample.methods.consensus import AdjustedConsensus, UnadjustedConsensus
+from cbsample.targets.target import Target
 
 
 class CBS(EnsembleKernel):
@@ -140,5 +57,5 @@ class CBS(EnsembleKernel):
         )
         self.beta = None if beta is None else check_number("beta", beta, allow_zero=False)
 
-    def method(self) -> Method:
+    def method(self, target: Target) -> Method:
         return AdjustedConsensus() if self.adjust else UnadjustedConsensus(self.alpha, self.beta)

@@ -5,61 +5,17 @@ Stock `MCMC` reaches these functions through `EnsembleKernel.sample`, one step a
 """
 
 import enum
-from abc import ABC, abstractmethod
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbsample.particles import Evaluate, Particles, StepInfo, T, replace_strays, when
+from cbsample.methods.base import Method
+from cbsample.particles import Particles, StepInfo, T, replace_strays, when
 from cbsample.targets.starts import Start, find_starts
 from cbsample.targets.target import Target
-
-
-class Method(ABC):
-    """A step and its warm-up. Subclasses are pytrees, so their numbers are not compiled in.
-
-    The warm-up state is the method's own, and has a boolean `settled`.
-    """
-
-    # Whether all particles must go on moving after warm-up, or only the reported ones.
-    interacting: ClassVar[bool] = False
-
-    @abstractmethod
-    def default_num_particles(self, dimension: int) -> int: ...
-
-    def min_num_particles(self, dimension: int) -> int:
-        return 4
-
-    def patience(self, dimension: int) -> int:
-        """The warm-up steps after which waiting longer is unlikely to help."""
-        return 2**30
-
-    def max_cost(self, warmup: Any, tuning: bool) -> Array:
-        """The most evaluations per particle that the next `warmup_step`, or `step`, can take."""
-        return jnp.int32(1)
-
-    def log_volume(self, warmup: Any) -> Array:
-        """Half the log determinant of the posterior's covariance, or NaN if it is unknown."""
-        return jnp.array(jnp.nan)
-
-    def has_diverged(self, info: StepInfo) -> Array:
-        return jnp.array(False)
-
-    @abstractmethod
-    def init(self, particles: Particles) -> Any: ...
-
-    @abstractmethod
-    def warmup_step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, Any, StepInfo]: ...
-
-    @abstractmethod
-    def step(
-        self, key: Array, evaluate: Evaluate, particles: Particles, warmup: Any, iteration: Array
-    ) -> tuple[Particles, StepInfo]: ...
 
 
 class Trouble(enum.IntFlag):
@@ -76,6 +32,7 @@ class Ensemble(NamedTuple):
     particles: Particles
     warmup: Any
     info: StepInfo  # of the latest step
+    objective: Array
     iteration: Array
     num_warmup: Array
     num_evaluations: Array
@@ -97,19 +54,21 @@ def start(
     key: Array, method: Method, target: Target, start: Start, num_warmup: int, num_particles: int
 ) -> Ensemble:
     particles, cost = find_starts(key, target, start, num_particles)
-    zero = jnp.int32(0)
+    no_start, zero = jnp.isinf(particles.potential[0]), jnp.int32(0)
+    particles, warmup = method.init(target, particles)
     ensemble = Ensemble(
         particles=particles,
-        warmup=method.init(particles),
-        info=StepInfo(jnp.ones(num_particles), jnp.zeros(num_particles, bool), zero),
+        warmup=warmup,
+        info=StepInfo.idle(particles),
+        objective=method.objective(particles, warmup),
         iteration=zero,
         num_warmup=jnp.int32(num_warmup),
         num_evaluations=cost,
-        checksum=target.program.checksum(),
+        checksum=target.checksum(),
         trouble=zero,
         announced=zero,
     )
-    ensemble = _note(ensemble, Trouble.NO_START, jnp.isinf(particles.potential[0]))
+    ensemble = _note(ensemble, Trouble.NO_START, no_start)
     # A weakly typed leaf would turn strong in the first step, and compile the step a second time.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), ensemble)
 
@@ -121,10 +80,14 @@ def _overwrite(old: T, new: T) -> T:
     )
 
 
-def _after_step(method: Method, ensemble: Ensemble, moved: Particles, info: StepInfo) -> Ensemble:
-    return _note(ensemble, Trouble.DIVERGED, method.has_diverged(info))._replace(
+def _after_step(
+    method: Method, ensemble: Ensemble, moved: Particles, warmup: Any, info: StepInfo
+) -> Ensemble:
+    return _note(ensemble, Trouble.DIVERGED, method.has_diverged(info, warmup))._replace(
         particles=_overwrite(ensemble.particles, moved),
+        warmup=_overwrite(ensemble.warmup, warmup),
         info=_overwrite(ensemble.info, info),
+        objective=method.objective(moved, warmup),
         iteration=ensemble.iteration + 1,
         num_evaluations=ensemble.num_evaluations + len(moved.position) * info.cost,
     )
@@ -132,10 +95,8 @@ def _after_step(method: Method, ensemble: Ensemble, moved: Particles, info: Step
 
 def warm_up(key: Array, method: Method, target: Target, ensemble: Ensemble) -> Ensemble:
     """Move every particle, and tune."""
-    moved, warmup, info = method.warmup_step(
-        key, target.evaluate, ensemble.particles, ensemble.warmup, ensemble.iteration
-    )
-    return _after_step(method, ensemble._replace(warmup=warmup), moved, info)
+    step = method.warmup_step(key, target, ensemble.particles, ensemble.warmup, ensemble.iteration)
+    return _after_step(method, ensemble, *step)
 
 
 def advance(
@@ -143,12 +104,13 @@ def advance(
 ) -> Ensemble:
     """Move the reported particles under frozen tuning. The others rest, unless they interact."""
     moving = ensemble.particles.take(slice(None if method.interacting else num_chains))
-    moved, info = method.step(key, target.evaluate, moving, ensemble.warmup, ensemble.iteration)
+    moved, warmup, info = method.step(key, target, moving, ensemble.warmup, ensemble.iteration)
     ensemble = _note(ensemble, Trouble.UNSETTLED, ~ensemble.warmup.settled)
-    # Neighbouring floats this far apart put visible noise into the Metropolis test.
-    spacing = jnp.min(jnp.abs(moved.potential)) * jnp.finfo(moved.potential.dtype).eps
-    ensemble = _note(ensemble, Trouble.IMPRECISE, spacing > 0.25)
-    return _after_step(method, ensemble, moved, info)
+    if method.is_exact:
+        # Neighbouring floats this far apart put visible noise into the Metropolis test.
+        spacing = jnp.min(jnp.abs(moved.potential)) * jnp.finfo(moved.potential.dtype).eps
+        ensemble = _note(ensemble, Trouble.IMPRECISE, spacing > 0.25)
+    return _after_step(method, ensemble, moved, warmup, info)
 
 
 def _reevaluate(target: Target, ensemble: Ensemble, count: int | None) -> Ensemble:
@@ -156,7 +118,7 @@ def _reevaluate(target: Target, ensemble: Ensemble, count: int | None) -> Ensemb
     invalid = jnp.isinf(particles.potential)
     return _note(ensemble, Trouble.NO_START, jnp.all(invalid))._replace(
         particles=_overwrite(ensemble.particles, replace_strays(particles, invalid)),
-        checksum=target.program.checksum(),
+        checksum=target.checksum(),
         num_evaluations=ensemble.num_evaluations + invalid.size,
     )
 
@@ -165,13 +127,17 @@ def refresh(method: Method, target: Target, ensemble: Ensemble, num_chains: int)
     """Recompute what is cached at the particles that still move, after an expected change."""
     all_move = ensemble.is_warming_up | method.interacting
     ensemble = when(all_move, partial(_reevaluate, target, count=None), ensemble)
-    return when(~all_move, partial(_reevaluate, target, count=num_chains), ensemble)
+    ensemble = when(~all_move, partial(_reevaluate, target, count=num_chains), ensemble)
+    return ensemble._replace(warmup=method.forget(ensemble.warmup, jnp.array(False)))
 
 
-def check_data(target: Target, ensemble: Ensemble) -> Ensemble:
+def check_data(method: Method, target: Target, ensemble: Ensemble) -> Ensemble:
     """Recompute what is cached at the particles, and note it if the potentials have changed."""
     new = _reevaluate(target, ensemble, None)
     before, after = ensemble.particles.potential, new.particles.potential
-    rounding = 1e-3 + 100 * jnp.finfo(before.dtype).eps * jnp.abs(before)
+    if (anchor := method.anchor(ensemble.warmup)) is not None:
+        before, after = anchor.potential, target.evaluate(anchor.position).potential
+    rounding = target.tolerance + 100 * jnp.finfo(before.dtype).eps * jnp.abs(before)
     changed = jnp.any(jnp.abs(after - before) > rounding) & (ensemble.iteration > 0)
+    new = new._replace(warmup=method.forget(new.warmup, changed))
     return _note(new, Trouble.NEW_DATA, changed)

@@ -25,7 +25,11 @@ MESSAGES = {
         "The potential is too large for this floating-point precision to resolve. Call "
         "`numpyro.enable_x64()` at the start of the program, or drop large constant terms."
     ),
-    Trouble.DIVERGED: "The particles diverged, because `step_size` is too large. Lower it.",
+    Trouble.DIVERGED: (
+        "The particles diverged, because `step_size` is too large. Lower it. If it was chosen "
+        "automatically, no step size is stable: check that the objective is finite, and bounded "
+        "below."
+    ),
     Trouble.NO_START: (
         "The potential is not finite at any particle. Check the data for NaN, and the starting "
         "values. A run with one chain names the site."
@@ -38,6 +42,7 @@ class EnsembleState(NamedTuple):
 
     z: PyTree  # unconstrained
     potential_energy: Array
+    objective: Array  # what the ensemble minimises; for a posterior, its mean potential
     accept_prob: Array
     diverging: Array
     i: Array
@@ -56,6 +61,7 @@ def chain_fields(ensemble: Ensemble, num_chains: int) -> dict[str, Any]:
     every = np.ones(num_chains, bool)
     return {
         "potential_energy": ensemble.particles.potential[chains],
+        "objective": ensemble.objective * every,
         "accept_prob": ensemble.info.accept_prob[chains],
         "diverging": ensemble.info.diverging[chains],
         "i": ensemble.iteration * every,

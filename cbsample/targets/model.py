@@ -16,9 +16,10 @@ from numpyro.distributions import biject_to
 from numpyro.infer.util import constrain_fn, potential_energy
 from numpyro.ops.provenance import eval_provenance
 
+from cbsample.targets import plates
+from cbsample.targets.plates import Site
+from cbsample.targets.rows import Rows
 from cbsample.targets.target import Layout
-
-Site = dict[str, Any]
 
 
 def _is_latent(site: Site) -> bool:
@@ -51,11 +52,6 @@ def _placeholder(site: Site) -> Array | None:
 
 def _check_supported(site: Site) -> None:
     name = site["name"]
-    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-        raise ValueError(
-            f"Plate '{name}' subsamples its data, but this kernel needs the full likelihood. "
-            "Remove its `subsample_size`."
-        )
     if not _is_latent(site) or _is_continuous_latent(site):
         return
     if not site["fn"].has_enumerate_support or site["infer"].get("enumerate") == "sequential":
@@ -70,11 +66,15 @@ def _check_supported(site: Site) -> None:
         )
 
 
+def _on_first_batch(model: Callable, args: tuple, kwargs: dict[str, Any]) -> Callable:
+    return handlers.substitute(partial(model, *args, **kwargs), substitute_fn=plates.first_batch)
+
+
 class BoundModel:
     """A model with its arguments left concrete, and only the latent values abstract."""
 
     def __init__(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._model = partial(model, *args, **kwargs)
+        self._model: Callable = _on_first_batch(model, args, kwargs)
         self._arguments = {f"argument {i + 1}": value for i, value in enumerate(args)}
         self._arguments |= {f"argument '{name}'": value for name, value in kwargs.items()}
         self.latent_shapes: dict[str, tuple[int, ...]] = {}  # unconstrained
@@ -83,6 +83,7 @@ class BoundModel:
         self.site_names: set[str] = set()
         self._enumerates = False
         self._plate_depth = 0
+        self.subsampled: dict[str, Rows] = {}
         # Abstractly, because a concrete placeholder could fail the model's argument checks.
         jax.eval_shape(lambda: self._inspect())
         if not sum(map(np.prod, self.latent_shapes.values())):
@@ -91,13 +92,18 @@ class BoundModel:
                 "Give it a `numpyro.sample` statement without `obs=`."
             )
         self.layout = Layout.of({name: np.empty(s) for name, s in self.latent_shapes.items()})
+        if self.subsampled:
+            self._model = _on_first_batch(model, *plates.indexable((args, kwargs)))
+            self._drop_batch_deterministics()
 
     def _trace(self, substitute_fn: Callable, key: Array | int = 0) -> dict[str, Site]:
         seeded = handlers.seed(self._model, key)
         return handlers.trace(handlers.substitute(seeded, substitute_fn=substitute_fn)).get_trace()
 
     def _inspect(self) -> None:
-        for name, site in self._trace(_placeholder).items():
+        trace = self._trace(_placeholder)
+        self.subsampled = plates.find_subsampled(trace)
+        for name, site in trace.items():
             _check_supported(site)
             self.site_names.add(name)
             if site["type"] == "sample":
@@ -112,11 +118,46 @@ class BoundModel:
             elif site["type"] == "deterministic":
                 self._deterministic.append(name)
 
+    def _drop_batch_deterministics(self) -> None:
+        """A deterministic site that depends on the batch is not a function of the draw."""
+        batch = tuple(rows.first_batch() for rows in self.subsampled.values())
+        try:
+            sources = eval_provenance(
+                lambda point, batch: self.batch_density(point, batch, 1.0)[1],
+                point=self.layout.unflatten(jnp.zeros(self.layout.size)),
+                batch=batch,
+            )
+        except jax.errors.TracerArrayConversionError as error:
+            raise ValueError(
+                f"The rows of plate '{next(iter(self.subsampled))}' can only index JAX arrays. "
+                "Pass the data to the model as arrays, or wrap them in `jnp.asarray`."
+            ) from error
+        self._deterministic = [
+            name
+            for name in self._deterministic
+            if not any("batch" in used for used in jax.tree.leaves(sources[name]))
+        ]
+
     def density(self, unconstrained: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         """The potential, and the values of the latent and deterministic sites."""
         if self._enumerates:
             return self._enumerated_density(unconstrained)
-        recorder = handlers.trace(self._model)
+        return self._density(self._model, unconstrained)
+
+    def batch_density(
+        self, unconstrained: dict[str, Array], batch: tuple[Array, ...], num_rows: Array | float
+    ) -> tuple[Array, dict[str, Array]]:
+        """The same from these rows of each subsampled plate, counted as up to `num_rows`."""
+        weights = {n: jnp.minimum(num_rows / rows.size, 1) for n, rows in self.subsampled.items()}
+        model = plates.OnBatch(self._model, dict(zip(self.subsampled, batch, strict=True)), weights)
+        # What the model computes from all the data is computed now, and not at each step.
+        with jax.ensure_compile_time_eval():
+            return self._density(model, unconstrained)
+
+    def _density(
+        self, model: Callable, unconstrained: dict[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        recorder = handlers.trace(model)
         with handlers.seed(rng_seed=0):  # for `numpyro.param` initializers and `prng_key`
             potential = potential_energy(recorder, (), {}, unconstrained)
         names = [*self.latent_shapes, *self._deterministic]
@@ -180,6 +221,10 @@ class BoundModel:
         return self.layout.flatten(
             {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in sites.items()}
         )
+
+    def unconstrain(self, values: dict[str, Array]) -> Array:
+        """One draw's latent sites, as a flat unconstrained point."""
+        return self.draw_start(lambda site: values[site["name"]], jax.random.key(0))
 
     def explain_invalid(self, position: Array) -> str | None:
         """Name the site whose density is not finite at `position`, if there is one."""

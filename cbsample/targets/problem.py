@@ -14,36 +14,28 @@ from cbsample.particles import PyTree
 from cbsample.targets.model import BoundModel
 from cbsample.targets.program import Program
 from cbsample.targets.starts import Start
-from cbsample.targets.target import Differentiation, Layout, Target
+from cbsample.targets.target import Layout, Target
 
 
 def is_traced(values: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
-class Problem:
-    """The target of one run. `point` has the structure and shapes of `potential_fn`'s argument."""
+def layout_of(point: PyTree, batch_ndim: int, source: str) -> Layout:
+    layout = Layout.of(point, batch_ndim)
+    if layout.size == 0:
+        raise ValueError(
+            f"With `{source}`, the shape of a point is unknown. Pass one as "
+            "`run(..., init_params=...)`."
+        )
+    return layout
 
-    def __init__(
-        self,
-        model: BoundModel | None,
-        potential_fn: Callable | None,
-        point: PyTree,
-        batch_ndim: int,
-        differentiation: Differentiation,
-    ) -> None:
-        self.model = model
-        if model is not None:
-            self.target = Target.trace(model.density, model.layout, differentiation)
-            return
-        assert potential_fn is not None
-        layout = Layout.of(point, batch_ndim)
-        if layout.size == 0:
-            raise ValueError(
-                "With `potential_fn`, the shape of a point is unknown. Pass one as "
-                "`run(..., init_params=...)`."
-            )
-        self.target = Target.trace(lambda z: (potential_fn(z), z), layout, differentiation)
+
+class Problem:
+    """The target of one run, and the model that it came from, if any."""
+
+    def __init__(self, target: Target, model: BoundModel | None = None) -> None:
+        self.target, self.model = target, model
 
     def flatten(self, values: PyTree, batch_shape: tuple[int, ...], name: str) -> Array:
         """Unconstrained values as rows, after checking them against the target's layout."""
@@ -84,15 +76,18 @@ class Problem:
         return Program.trace(draw, jax.random.key(0))
 
     def refuse_start(self, position: Array) -> NoReturn:
-        """Raise the reason why `position`, like every other start, is invalid."""
-        cause = None if self.model is None else self.model.explain_invalid(position)
+        """Raise the reason why these starts, like all the others, are invalid."""
+        cause = None if self.model is None else self.model.explain_invalid(position[0])
         if cause is None:
-            point = jax.jit(Program.__call__)(self.target.program, position)
+            point = jax.jit(type(self.target).evaluate_as_is)(self.target, position)
+            potential, gradient = point.potential[0], point.gradient
             remedy = self.model.remedy() if self.model else "Check it, and `init_params`."
-            cause = f"The potential is {point.potential}. {remedy}"
-            if jnp.isfinite(point.potential):
-                gradients = jax.tree.leaves_with_path(self.target.layout.unflatten(point.gradient))
+            cause = f"The {self.target.value_name} is {potential}. {remedy}"
+            if jnp.isfinite(potential):
+                gradients = jax.tree.leaves_with_path(self.target.layout.unflatten(gradient))
                 sites = [path for path, leaf in gradients if not jnp.all(jnp.isfinite(leaf))]
                 names = ", ".join(f"z{jax.tree_util.keystr(path)}" for path in sites)
-                cause = f"The gradient is not finite in {names}. {remedy} `CBS` needs no gradient."
+                cause = (
+                    f"The gradient is not finite in {names}. {remedy} {self.target.gradient_hint}"
+                )
         raise ValueError(f"No valid starting point was found. {cause}")

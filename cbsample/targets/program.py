@@ -8,6 +8,7 @@ cannot reuse it when the computation has changed.
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -203,13 +204,13 @@ class _Structure:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Program:
-    """A function of one array."""
+    """A function of one array, or of one pytree of arrays."""
 
     constants: dict[str, Any]
     structure: _Structure = field(metadata={"static": True})
 
     @classmethod
-    def trace(cls, function: Callable[[Array], PyTree], argument: Any) -> "Program":
+    def trace(cls, function: Callable[[PyTree], PyTree], argument: Any) -> "Program":
         # A new lambda, because JAX caches traces by function.
         traced, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
         found: dict[str, list] = {}
@@ -222,21 +223,29 @@ class Program:
         packed = {dtype: jax.device_put(np.stack(values)) for dtype, values in found.items()}
         return cls({"array": arrays, **packed}, structure)
 
-    def __call__(self, argument: Array) -> PyTree:
-        outputs = _run(self.structure.block, self.constants, [argument])
+    def __call__(self, argument: PyTree) -> PyTree:
+        outputs = _run(self.structure.block, self.constants, jax.tree.leaves(argument))
         return jax.tree.unflatten(self.structure.output_tree, outputs)
 
-    def map(self, arguments: Array) -> PyTree:
-        """Apply the function to each row."""
+    # Jitted so that each batch shape is traced once, however many loops evaluate it.
+    @partial(jax.jit, static_argnames="axes")
+    def map(self, arguments: PyTree, axes: Any = 0) -> PyTree:
+        """Apply the function to each row. `axes` is 0, or None for a part that all rows share."""
         if self.structure.vectorizes:
-            return jax.vmap(self.__call__)(arguments)
-        return lax.map(self.__call__, arguments)
+            return jax.vmap(self.__call__, (axes,))(arguments)
+        spread = jax.vmap(lambda row: row, (axes,))(arguments)
+        return lax.map(self.__call__, spread)
 
-    def checksum(self) -> Array:
-        """A number that changes with the structure and the constants, and between processes."""
+    def checksum(self, most_values: int = 2**62) -> Array:
+        """A number that changes with the structure and the constants, and between processes.
+
+        It reads up to `most_values` of each array, evenly spaced.
+        """
         total = jnp.uint32(hash(self.structure) % 2**32)
         for leaf in jax.tree.leaves(self.constants):
             leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+            stride = max(1, -(-leaf.size // most_values)) | 1  # odd, so as to visit more columns
+            leaf = leaf.ravel()[::stride]
             parts = jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
             floats = parts if parts.dtype.itemsize >= 4 else parts.astype(jnp.float32)
             words = lax.bitcast_convert_type(floats, jnp.uint32).ravel()

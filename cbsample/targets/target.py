@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,13 @@ from cbsample.targets.program import Program
 Differentiation = Literal["reverse", "forward"] | None
 # Maps unconstrained values to the potential, and to the values that are reported as a draw.
 Density = Callable[[PyTree], tuple[Array, PyTree]]
+
+# Stock MCMC takes a checksum at each step, which with batches must not cost O(rows).
+CHECKED_VALUES = 4096
+_NOT_DIFFERENTIABLE = (
+    "JAX cannot differentiate the model. Use `CBS`, which needs no gradient, or for a "
+    "`while_loop` pass `forward_mode_differentiation=True`."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,54 @@ class Layout:
         return self.tree.unflatten(leaves)
 
 
+def differentiate(
+    density: Callable[..., tuple[Array, PyTree]], differentiation: Differentiation
+) -> Callable[..., Particles]:
+    """Evaluate a density of a flat position, and perhaps more arguments, with its gradient."""
+
+    def checked(position: Array, *rest: Any) -> tuple[Array, tuple[Array, PyTree]]:
+        potential, sites = density(position, *rest)
+        potential = jnp.asarray(potential, position.dtype)
+        return potential, (potential, sites)
+
+    def evaluate(position: Array, *rest: Any) -> Particles:
+        if differentiation is None:
+            gradient, (potential, sites) = None, checked(position, *rest)[1]
+        else:
+            derivative = jax.grad if differentiation == "reverse" else jax.jacfwd
+            gradient, (potential, sites) = derivative(checked, has_aux=True)(position, *rest)
+        return Particles(position, potential, gradient, sites)
+
+    return evaluate
+
+
+def trace_derivative(
+    function: Callable, derivative: Callable, arguments: Any, failure: str = _NOT_DIFFERENTIABLE
+) -> Program:
+    """Trace `derivative`, which calls the user's `function`. A tuple holds several `arguments`."""
+
+    def spread(call: Callable) -> Callable:
+        return (lambda given: call(*given)) if isinstance(arguments, tuple) else call
+
+    # This trace also raises the function's own errors, so any later one is the derivative's.
+    may_be_stale = trace_cache.may_be_stale(spread(function), arguments)
+    try:
+        with trace_cache.bypassed() if may_be_stale else nullcontext():
+            return Program.trace(spread(derivative), arguments)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise ValueError(failure) from error
+
+
+def mark_invalid(particles: Particles) -> Particles:
+    """Give potential +inf and gradient zero to each point where anything is not finite."""
+    position, potential, gradient, sites = particles
+    valid = jnp.isfinite(potential) & jnp.all(jnp.isfinite(position), axis=1)
+    if gradient is not None:
+        valid &= jnp.all(jnp.isfinite(gradient), axis=1)
+        gradient = jnp.where(valid[:, None], gradient, 0)
+    return Particles(position, jnp.where(valid, potential, jnp.inf), gradient, sites)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Target:
@@ -60,58 +115,43 @@ class Target:
     program: Program
     layout: Layout = field(metadata={"static": True})
 
+    tolerance: ClassVar[float] = 1e-3  # a change in the potential that does not matter
+    # For error messages.
+    value_name: ClassVar[str] = "potential"
+    gradient_hint: ClassVar[str] = "`CBS` needs no gradient."
+
     @classmethod
     def trace(cls, density: Density, layout: Layout, differentiation: Differentiation) -> "Target":
-        def flat_density(position: Array) -> tuple[Array, tuple[Array, PyTree]]:
+        def flat_density(position: Array) -> tuple[Array, PyTree]:
             potential, sites = density(layout.unflatten(position))
             if jnp.shape(potential) != ():
                 raise ValueError(
                     f"The potential must be a scalar, but it has shape {jnp.shape(potential)}. "
                     "Write `potential_fn` for one point, and sum its terms."
                 )
-            potential = jnp.asarray(potential, position.dtype)
-            return potential, (potential, sites)
-
-        def evaluate(position: Array) -> Particles:
-            if differentiation is None:
-                gradient, (potential, sites) = None, flat_density(position)[1]
-            else:
-                derivative = jax.grad if differentiation == "reverse" else jax.jacfwd
-                gradient, (potential, sites) = derivative(flat_density, has_aux=True)(position)
-            return Particles(position, potential, gradient, sites)
+            return potential, sites
 
         point = jax.ShapeDtypeStruct((layout.size,), jnp.result_type(float))
-        # This trace also raises the model's own errors, so any later one is the derivative's.
-        may_be_stale = trace_cache.may_be_stale(flat_density, point)
-        try:
-            with trace_cache.bypassed() if may_be_stale else nullcontext():
-                return cls(Program.trace(evaluate, point), layout)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            raise ValueError(
-                "JAX cannot differentiate the model. Use `CBS`, which needs no gradient, or for a "
-                "`while_loop` pass `forward_mode_differentiation=True`."
-            ) from error
+        evaluate = differentiate(flat_density, differentiation)
+        return Target(trace_derivative(flat_density, evaluate, point), layout)
 
     @property
     def carries_sites(self) -> bool:
         """Whether reported values travel with the particles, to spare a second host call."""
         return self.program.structure.calls_host
 
+    def checksum(self) -> Array:
+        return self.program.checksum()
+
+    def evaluate_as_is(self, position: Array) -> Particles:
+        return self.program.map(position)
+
     def evaluate(self, position: Array) -> Particles:
-        _, potential, gradient, sites = _map(self.program, position)
-        valid = jnp.isfinite(potential) & jnp.all(jnp.isfinite(position), axis=1)
-        if gradient is not None:
-            valid &= jnp.all(jnp.isfinite(gradient), axis=1)
-            gradient = jnp.where(valid[:, None], gradient, 0)
-        potential = jnp.where(valid, potential, jnp.inf)
-        return Particles(position, potential, gradient, sites if self.carries_sites else None)
+        particles = mark_invalid(self.evaluate_as_is(position))
+        return particles if self.carries_sites else particles._replace(sites=None)
 
     def constrain(self, particles: Particles) -> PyTree:
         """The values that are reported: latent sites on their supports, and deterministic ones."""
         if self.carries_sites:
             return particles.sites
-        return _map(self.program, particles.position).sites
-
-
-# Jitted so that each batch shape is traced once, however many loops evaluate it.
-_map = jax.jit(Program.map)
+        return self.program.map(particles.position).sites

@@ -1,0 +1,1 @@
+"""Each way to run an ensemble: a step joined to its warm-up."""

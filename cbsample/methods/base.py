@@ -1,0 +1,72 @@
+"""What a sampling method provides, so that both drivers can run it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from cbsample.particles import Particles, StepInfo
+
+Step = tuple[Particles, Any, StepInfo]  # the moved particles, the method's state, and what happened
+
+
+class Method(ABC):
+    """A step and its warm-up. Subclasses are pytrees, so their numbers are not compiled in.
+
+    The state `warmup` is the method's own, and has a boolean `settled`.
+    """
+
+    # Whether all particles must go on moving after warm-up, or only the reported ones.
+    interacting: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = True
+
+    @abstractmethod
+    def default_num_particles(self, dimension: int) -> int: ...
+
+    def min_num_particles(self, dimension: int) -> int:
+        return 4
+
+    def patience(self, dimension: int) -> int:
+        """The warm-up steps after which waiting longer is unlikely to help."""
+        return 2**30
+
+    def default_budget(self, num_particles: int) -> int:
+        """The evaluations that a run may take, unless the user says."""
+        return 5_000_000
+
+    def max_cost(self, warmup: Any, tuning: bool) -> Array:
+        """The most evaluations per particle that the next `warmup_step`, or `step`, can take."""
+        return jnp.int32(1)
+
+    def log_volume(self, warmup: Any) -> Array:
+        """Half the log determinant of the posterior's covariance, or NaN if it is unknown."""
+        return jnp.array(jnp.nan)
+
+    def has_diverged(self, info: StepInfo, warmup: Any) -> Array:
+        return jnp.array(False)
+
+    def objective(self, particles: Particles, warmup: Any) -> Array:
+        return jnp.mean(particles.potential)
+
+    def anchor(self, warmup: Any) -> Particles | None:
+        """Particles whose potentials are exact, if the ensemble's own are estimates."""
+        return None
+
+    def forget(self, warmup: Any, changed: Array) -> Any:
+        """Drop what was computed from a target that may have, or has, `changed`."""
+        return warmup
+
+    @abstractmethod
+    def init(self, target: Any, particles: Particles) -> tuple[Particles, Any]: ...
+
+    @abstractmethod
+    def warmup_step(
+        self, key: Array, target: Any, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step: ...
+
+    @abstractmethod
+    def step(
+        self, key: Array, target: Any, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step:
+        """Move the ensemble's first particles. In the state, it may return only their rows."""

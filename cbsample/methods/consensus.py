@@ -1,0 +1,95 @@
+"""Consensus-based sampling, with and without a Metropolis test."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbsample.adaptation import burn_in
+from cbsample.adaptation import consensus as adaptation
+from cbsample.dynamics import consensus as dynamics
+from cbsample.methods.base import Method, Step
+from cbsample.particles import Particles
+from cbsample.targets.target import Target
+
+_EFFECTIVE_FRACTION = 0.5
+_MAX_ADAPTIVE_BETA = 1e4
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AdjustedConsensus(Method):
+    def default_num_particles(self, dimension: int) -> int:
+        return max(64, 8 * dimension)
+
+    def patience(self, dimension: int) -> int:
+        return 1500 + 20 * dimension
+
+    def log_volume(self, warmup: Any) -> Array:
+        return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
+
+    def init(self, target: Target, particles: Particles) -> tuple[Particles, Any]:
+        return particles, adaptation.init(particles, adaptation.start_fit)
+
+    def warmup_step(
+        self, key: Array, target: Target, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step:
+        settle = partial(adaptation.fit_step, key, target.evaluate)
+        moved, warmup, info = adaptation.step(
+            key, target.evaluate, particles, warmup, adaptation.start_fit, settle
+        )
+        return moved, adaptation.resume_search_if_adrift(warmup), info
+
+    def step(
+        self, key: Array, target: Target, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step:
+        proposal = warmup.settling.proposal
+        moved, info = dynamics.adjusted_step(key, target.evaluate, particles, proposal)
+        return moved, warmup, info
+
+
+def _start_burn_in(particles: Particles, _: dynamics.Consensus) -> burn_in.BurnIn:
+    return burn_in.init(particles)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class UnadjustedConsensus(Method):
+    alpha: float
+    beta: float | None
+
+    interacting = True
+    is_exact = False
+
+    def default_num_particles(self, dimension: int) -> int:
+        # A finite ensemble's covariance shrinks by a multiple of d/N.
+        return max(512, 64 * dimension)
+
+    def min_num_particles(self, dimension: int) -> int:
+        return 2 * dimension + 2
+
+    def init(self, target: Target, particles: Particles) -> tuple[Particles, Any]:
+        return particles, adaptation.init(particles, _start_burn_in)
+
+    def warmup_step(
+        self, key: Array, target: Target, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step:
+        def settle(particles: Particles, state: burn_in.BurnIn) -> tuple:
+            moved, _, info = self.step(key, target, particles, warmup, iteration)
+            return moved, burn_in.update(state, moved), info
+
+        return adaptation.step(key, target.evaluate, particles, warmup, _start_burn_in, settle)
+
+    def step(
+        self, key: Array, target: Target, particles: Particles, warmup: Any, iteration: Array
+    ) -> Step:
+        beta: Any = self.beta
+        if beta is None:
+            beta = dynamics.adaptive_beta(
+                particles.potential, _EFFECTIVE_FRACTION, _MAX_ADAPTIVE_BETA
+            )
+        moved, info = dynamics.unadjusted_step(key, target.evaluate, particles, self.alpha, beta)
+        return moved, warmup, info

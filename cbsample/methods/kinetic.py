@@ -1,0 +1,56 @@
+"""Kinetic Langevin dynamics with a Metropolis test: the exact `MFLD`."""
+
+from dataclasses import dataclass
+
+import jax
+from jax import Array
+
+from cbsample.adaptation import kinetic
+from cbsample.adaptation.kinetic import KineticWarmup
+from cbsample.dynamics import langevin
+from cbsample.methods.base import Method, Step
+from cbsample.particles import Particles
+from cbsample.targets.target import Target
+
+NUM_PARTICLES = 32
+PATIENCE = 600
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KineticLangevin(Method):
+    def default_num_particles(self, dimension: int) -> int:
+        return NUM_PARTICLES
+
+    def patience(self, dimension: int) -> int:
+        return PATIENCE
+
+    def log_volume(self, warmup: KineticWarmup) -> Array:
+        return warmup.tuning.metric.log_determinant()
+
+    def max_cost(self, warmup: KineticWarmup, tuning: bool) -> Array:
+        return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)
+
+    def init(self, target: Target, particles: Particles) -> tuple[Particles, KineticWarmup]:
+        return particles, kinetic.init(particles)
+
+    def warmup_step(
+        self,
+        key: Array,
+        target: Target,
+        particles: Particles,
+        warmup: KineticWarmup,
+        iteration: Array,
+    ) -> Step:
+        return kinetic.step(key, target.evaluate, particles, warmup)
+
+    def step(
+        self,
+        key: Array,
+        target: Target,
+        particles: Particles,
+        warmup: KineticWarmup,
+        iteration: Array,
+    ) -> Step:
+        moved, info = langevin.kinetic_step(key, target.evaluate, particles, warmup.tuning)
+        return moved, warmup, info

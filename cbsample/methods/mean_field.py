@@ -1,0 +1,175 @@
+"""A functional, minimised by unadjusted kinetic steps that choose their own size and friction."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cbsample.adaptation import plateau, stiffness
+from cbsample.dynamics import underdamped
+from cbsample.dynamics.estimators import Anchor, Estimator
+from cbsample.dynamics.metric import diagonal_metric
+from cbsample.functionals.objective import Objective
+from cbsample.methods.base import Method, Step
+from cbsample.particles import Particles, StepInfo, select, when
+
+NUM_PARTICLES = 256
+PATIENCE = 50_000
+_RADIANS_PER_STEP = 0.8  # of the fastest oscillation; 2 is unstable
+_RAMP_STEPS = 16  # while the estimate of that oscillation is still poor
+_PROBE_EVERY = 8
+_DAMPING_PER_STEP = 0.01, 0.5
+_TOLERATED_HEAT = 1.15
+_SMALLEST_SHRINK = 1 / 32
+_MAX_FAILURES = 50
+
+
+class MeanFieldState(NamedTuple):
+    settled: Array
+    motion: underdamped.Motion
+    anchor: Anchor
+    stiffness: stiffness.Stiffness
+    shrink: Array  # of the step, so that batch noise does not heat the ensemble
+    failures: Array  # invalid steps in a row
+    plateau: plateau.Plateau
+    heat: Array  # the window's sum of kinetic temperatures
+    latest_heat: Array  # the last window's mean
+    hottest: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MeanFieldLangevin(Method):
+    temperature: float
+    estimator: Estimator
+
+    interacting = True
+    is_exact = False
+
+    def default_num_particles(self, dimension: int) -> int:
+        return NUM_PARTICLES
+
+    def patience(self, dimension: int) -> int:
+        return PATIENCE
+
+    def default_budget(self, num_particles: int) -> int:
+        return num_particles * 8 * PATIENCE
+
+    def max_cost(self, warmup: MeanFieldState, tuning: bool) -> Array:
+        return jnp.int32(self.estimator.cost + 1)
+
+    def has_diverged(self, info: StepInfo, warmup: MeanFieldState) -> Array:
+        return warmup.failures > _MAX_FAILURES
+
+    def anchor(self, warmup: MeanFieldState) -> Particles | None:
+        return warmup.anchor.particles if self.estimator.is_noisy else None
+
+    def forget(self, warmup: MeanFieldState, changed: Array) -> MeanFieldState:
+        return warmup._replace(anchor=warmup.anchor.expired())
+
+    def init(self, target: Objective, particles: Particles) -> tuple[Particles, MeanFieldState]:
+        return particles, MeanFieldState(
+            settled=jnp.array(False),
+            motion=underdamped.at_rest(particles),
+            anchor=Anchor.at(particles),
+            stiffness=stiffness.guess(0.0, particles),
+            shrink=jnp.ones(()),
+            failures=jnp.int32(0),
+            plateau=plateau.init(particles),
+            heat=jnp.zeros(()),
+            latest_heat=jnp.array(jnp.inf),
+            hottest=jnp.zeros(()),
+        )
+
+    def _tuning(
+        self, target: Objective, particles: Particles, state: MeanFieldState, iteration: Array
+    ) -> underdamped.UnderdampedTuning:
+        position = particles.position / target.scale
+        # Where there is no curvature, a step must still be short beside the ensemble's extent.
+        extent = jnp.mean(position**2) + jnp.finfo(position.dtype).tiny
+        force = jnp.sqrt(jnp.mean((particles.gradient * target.scale) ** 2))
+        floor = 2 * jnp.sqrt(force / jnp.sqrt(extent) + self.temperature / extent)
+        frequency = jnp.maximum(state.stiffness.frequency, floor)
+        step_size = jnp.where(frequency > 0, _RADIANS_PER_STEP / frequency, 1)
+        # The rate at which particles cross the ensemble: fast while it falls, slow once it is cold.
+        crossing = jnp.sqrt(jnp.mean(state.motion.velocity**2) / jnp.max(position.var(axis=0)))
+        damping = jnp.clip(jnp.nan_to_num(2 * crossing * step_size), *_DAMPING_PER_STEP)
+        caution = state.shrink * jnp.minimum(iteration / _RAMP_STEPS, 1) ** 2 * 0.5**state.failures
+        return underdamped.UnderdampedTuning(
+            diagonal_metric(target.scale),
+            caution * step_size,
+            damping / step_size,
+            self.temperature,
+        )
+
+    def step(
+        self,
+        key: Array,
+        target: Objective,
+        particles: Particles,
+        warmup: MeanFieldState,
+        iteration: Array,
+    ) -> Step:
+        """Nothing here is exact, so the step size goes on adapting after warm-up."""
+        batch_key, key = jax.random.split(key)
+        particles, anchor = self.estimator.renew(target, particles, warmup.anchor)
+        evaluate = self.estimator.on_new_batch(batch_key, target, anchor)
+        tuning = self._tuning(target, particles, warmup, iteration)
+        moved, motion, valid = underdamped.step(key, evaluate, particles, warmup.motion, tuning)
+
+        move = tuning.step_size * motion.heading
+        probing = valid[0] & ((iteration < 4 * _RAMP_STEPS) | (iteration % _PROBE_EVERY == 0))
+        probed = when(
+            probing,
+            lambda state: stiffness.probe(state, evaluate, moved, tuning.metric, move),
+            warmup.stiffness,
+        )
+        state = warmup._replace(
+            motion=motion,
+            anchor=anchor,
+            stiffness=probed,
+            failures=jnp.where(valid[0], jnp.maximum(warmup.failures - 1, 0), warmup.failures + 1),
+        )
+        return (
+            moved,
+            state,
+            StepInfo(valid.astype(float), ~valid, self.estimator.cost + jnp.int32(probing)),
+        )
+
+    def warmup_step(
+        self,
+        key: Array,
+        target: Objective,
+        particles: Particles,
+        warmup: MeanFieldState,
+        iteration: Array,
+    ) -> Step:
+        moved, state, info = self.step(key, target, particles, warmup, iteration)
+        state = state._replace(
+            plateau=plateau.record(state.plateau, moved),
+            heat=state.heat + jnp.mean(state.motion.velocity**2),
+        )
+        return moved, when(state.plateau.is_full, lambda s: self._close(moved, s), state), info
+
+    def _close(self, particles: Particles, state: MeanFieldState) -> MeanFieldState:
+        heat = state.heat / state.plateau.steps
+        hottest = jnp.maximum(state.hottest, heat)
+        cool = heat <= _TOLERATED_HEAT * self.temperature + 1e-8 * hottest
+        following, level = plateau.close(state.plateau, particles, self.temperature)
+        shrink = state.shrink
+        if self.estimator.is_noisy:
+            # Heat that no longer falls comes from the batches, in proportion to the step.
+            wanted = jnp.clip(0.1 * self.temperature / (heat - self.temperature), 0.25, 0.7)
+            stuck = ~cool & (level | (heat > 0.7 * state.latest_heat))
+            cool |= shrink <= _SMALLEST_SHRINK
+            shrink = select(stuck, jnp.maximum(shrink * wanted, _SMALLEST_SHRINK), shrink)
+        return state._replace(
+            settled=level & cool,
+            shrink=shrink,
+            plateau=following,
+            heat=0 * heat,
+            hottest=hottest,
+            latest_heat=heat,
+        )

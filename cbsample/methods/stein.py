@@ -1,0 +1,196 @@
+"""KSD-MFLD: an exact warm-up, an exact survey of the moments, and then the descent."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbsample.adaptation import kinetic, stiffness, survey
+from cbsample.dynamics import langevin, underdamped
+from cbsample.functionals import likeness
+from cbsample.functionals.stein import Kernel
+from cbsample.methods.base import Method, Step
+from cbsample.methods.kinetic import PATIENCE
+from cbsample.particles import Particles, StepInfo, select, when
+from cbsample.targets.smooth import SmoothTarget
+
+_SURVEY_DRAWS = 32  # in one step
+_STEP_DURATION = 0.4  # in radians of a whitened Gaussian's oscillation
+_STEP_LENGTHS = 16, 64
+_PROBE_EVERY = 8
+_FALLING_FRICTION, _MIXING_FRICTION = 5.0, 1.5
+_FEWEST_STEPS = 5
+
+
+class Descent(NamedTuple):
+    steps: Array
+    settled: Array
+    discrepancy: Array
+    motion: underdamped.Motion
+    stiffness: stiffness.Stiffness
+
+
+class SteinState(NamedTuple):
+    exact: kinetic.KineticWarmup
+    frame: likeness.Frame
+    survey: survey.Survey
+    surveyed: Array
+    descent: Descent
+
+    @property
+    def settled(self) -> Array:
+        return self.exact.settled & self.descent.settled
+
+
+Progress = tuple[Particles, SteinState, StepInfo]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SteinLangevin(Method):
+    temperature: float
+    kernel: Kernel = field(metadata={"static": True})
+
+    interacting = True
+
+    def default_num_particles(self, dimension: int) -> int:
+        return 128
+
+    def patience(self, dimension: int) -> int:
+        return PATIENCE + 100
+
+    def log_volume(self, warmup: SteinState) -> Array:
+        return warmup.exact.tuning.metric.log_determinant()
+
+    def default_budget(self, num_particles: int) -> int:
+        return max(num_particles, 128) * 200_000
+
+    def max_cost(self, warmup: SteinState, tuning: bool) -> Array:
+        descending = 2 * (_STEP_LENGTHS[1] + _STEP_LENGTHS[1] // _PROBE_EVERY) + 1
+        surveying = _SURVEY_DRAWS * langevin.max_kinetic_cost(warmup.exact.tuning)
+        cost = jnp.where(warmup.surveyed, descending, jnp.maximum(surveying, descending))
+        return jnp.where(tuning & ~warmup.exact.settled, warmup.exact.tuning.num_steps(), cost)
+
+    def objective(self, particles: Particles, warmup: SteinState) -> Array:
+        return warmup.descent.discrepancy
+
+    def forget(self, warmup: SteinState, changed: Array) -> SteinState:
+        """The old moments would hold the particles on the old posterior, so survey again."""
+        reset = warmup._replace(
+            survey=warmup.survey._replace(draws=jnp.int32(0)), surveyed=jnp.array(False)
+        )
+        return select(changed, reset, warmup)
+
+    def init(self, target: SmoothTarget, particles: Particles) -> tuple[Particles, SteinState]:
+        return particles, self._begin(target, particles, kinetic.init(particles))
+
+    def _begin(
+        self, target: SmoothTarget, particles: Particles, exact: kinetic.KineticWarmup
+    ) -> SteinState:
+        frequency = 4 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
+        return SteinState(
+            exact=exact,
+            frame=likeness.Frame.around(particles, exact.tuning.metric),
+            survey=survey.begin(jnp.hstack(target.quantities(particles)), target.layout.size),
+            surveyed=jnp.array(False),
+            descent=Descent(
+                steps=jnp.int32(0),
+                settled=jnp.array(False),
+                discrepancy=jnp.array(jnp.nan),
+                motion=underdamped.at_rest(particles),
+                stiffness=stiffness.guess(frequency, particles),
+            ),
+        )
+
+    def warmup_step(
+        self,
+        key: Array,
+        target: SmoothTarget,
+        particles: Particles,
+        warmup: SteinState,
+        iteration: Array,
+    ) -> Step:
+        def tune(_: Progress) -> Progress:
+            moved, exact, info = kinetic.step(key, target.evaluate, particles, warmup.exact)
+            return moved, warmup._replace(exact=exact), info
+
+        progress = when(~warmup.exact.settled, tune, (particles, warmup, StepInfo.idle(particles)))
+        return when(
+            warmup.exact.settled,
+            lambda _: self.step(key, target, particles, warmup, iteration),
+            progress,
+        )
+
+    def step(
+        self,
+        key: Array,
+        target: SmoothTarget,
+        particles: Particles,
+        warmup: SteinState,
+        iteration: Array,
+    ) -> Step:
+        """If warm-up ended early, its later phases go on here. Their draws are no worse."""
+        progress = particles, warmup, StepInfo.idle(particles)
+        progress = when(~warmup.surveyed, lambda p: self._survey(key, target, *p[:2]), progress)
+        return when(warmup.surveyed, lambda p: self._descend(key, target, *p[:2]), progress)
+
+    def _survey(
+        self, key: Array, target: SmoothTarget, particles: Particles, state: SteinState
+    ) -> Progress:
+        state = when(
+            state.survey.draws == 0, lambda s: self._begin(target, particles, s.exact), state
+        )
+        whitened = state.frame.points_and_scores()
+
+        def draw(index: Array, carry: tuple) -> tuple:
+            moved, info = langevin.kinetic_step(
+                jax.random.fold_in(key, index), target.evaluate, carry[0], state.exact.tuning
+            )
+            quantities = jnp.hstack(target.quantities(moved))
+            points, scores = whitened(moved.position, moved.gradient)
+            return moved, survey.record(carry[1], quantities, points, scores, info.cost), info
+
+        start = particles, state.survey, StepInfo.idle(particles)
+        moved, found, info = lax.fori_loop(0, _SURVEY_DRAWS, draw, start)
+        info = info._replace(cost=found.cost - state.survey.cost)
+        return moved, state._replace(survey=found, surveyed=survey.is_complete(found)), info
+
+    def _descend(
+        self, key: Array, target: SmoothTarget, particles: Particles, state: SteinState
+    ) -> Progress:
+        moments, metric, descent = survey.moments(state.survey), state.frame.metric, state.descent
+        evaluate, measure = likeness.evaluator(
+            target, self.kernel, state.frame, moments, self.temperature
+        )
+        friction = jnp.where(descent.settled, _MIXING_FRICTION, _FALLING_FRICTION)
+        max_kick = 2 * target.layout.size**0.5 + 6
+
+        def stretch(index: Array, carry: tuple) -> tuple:
+            tuning = underdamped.UnderdampedTuning(
+                metric, 1 / carry[2].frequency, friction, 1.0, max_kick
+            )
+            keys = jax.random.split(jax.random.fold_in(key, index), _PROBE_EVERY)
+            moved, motion = lax.fori_loop(
+                0,
+                _PROBE_EVERY,
+                lambda i, c: underdamped.step(keys[i], evaluate, *c, tuning)[:2],
+                carry[:2],
+            )
+            move = tuning.step_size * motion.heading
+            return moved, motion, stiffness.probe(carry[2], evaluate, moved, metric, move)
+
+        length = jnp.clip(_STEP_DURATION * descent.stiffness.frequency, *_STEP_LENGTHS)
+        stretches = (length / _PROBE_EVERY).astype(jnp.int32)
+        start = particles, descent.motion, descent.stiffness
+        moved, motion, probed = lax.fori_loop(0, stretches, stretch, start)
+
+        # What the discrepancy loses turns into motion, so a cool ensemble has stopped falling.
+        discrepancy = measure(moved.position)
+        cool = jnp.mean(motion.velocity**2) < 1.03 + 2 * (2 / motion.velocity.size) ** 0.5
+        level = cool & (discrepancy > 0.97 * descent.discrepancy) & (descent.steps >= _FEWEST_STEPS)
+        descent = Descent(descent.steps + 1, descent.settled | level, discrepancy, motion, probed)
+        # A gradient and a Hessian-vector product count as two evaluations.
+        info = StepInfo.idle(particles)._replace(cost=2 * stretches * (_PROBE_EVERY + 1) + 1)
+        return moved, state._replace(descent=descent), info
