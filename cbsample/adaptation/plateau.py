@@ -11,7 +11,7 @@ from jax import Array
 
 from cbsample.particles import Particles
 
-_FIRST_WINDOW = 32
+_FIRST_WINDOW, _FIRST_NOISY_WINDOW = 32, 128
 _RELATIVE_TOLERANCE = 2e-3
 
 
@@ -31,6 +31,12 @@ class Plateau(NamedTuple):
         return self.steps >= self.length
 
 
+class Verdict(NamedTuple):
+    objective: Array  # the window's mean
+    has_fallen: Array  # since the last window, by more than noise
+    is_level: Array  # the objective, the means and the sds
+
+
 def _features(particles: Particles) -> Array:
     position = particles.position
     return jnp.hstack([particles.potential[0], position.mean(axis=0), position.std(axis=0)])
@@ -42,9 +48,9 @@ def _open(particles: Particles, length: Array, previous: Array, first: Array) ->
     return Plateau(length, jnp.int32(0), origin, zeros, zeros, origin[0], zeros[0], previous, first)
 
 
-def init(particles: Particles) -> Plateau:
+def init(particles: Particles, is_noisy: bool) -> Plateau:
     first = _features(particles)
-    return _open(particles, jnp.int32(_FIRST_WINDOW), first * jnp.nan, first)
+    return _open(particles, jnp.int32(_FIRST_NOISY_WINDOW if is_noisy else _FIRST_WINDOW), first * jnp.nan, first)
 
 
 def record(state: Plateau, particles: Particles) -> Plateau:
@@ -61,8 +67,8 @@ def record(state: Plateau, particles: Particles) -> Plateau:
 
 def close(
     state: Plateau, particles: Particles, temperature: Array | float
-) -> tuple[Plateau, Array]:
-    """The next window, and whether this one was level with the one before."""
+) -> tuple[Plateau, Verdict]:
+    """The next window, and how this one compares with the one before."""
     num_particles, dimension = particles.position.shape
     offset = state.total / state.steps
     mean, variance = state.origin + offset, jnp.maximum(state.squares / state.steps - offset**2, 0)
@@ -73,8 +79,9 @@ def close(
     noise = variance[0] - white + 10 * white / state.steps
     slack = _RELATIVE_TOLERANCE * jnp.abs(mean[0]) + 0.1 * temperature * dimension**0.5
     level = change[0] <= noise + (slack + 1e-9 * jnp.abs(state.first[0] - mean[0])) ** 2
+    has_fallen = ~level & ~(mean[0] > state.previous[0])
 
     spread = jnp.sum(mean[1 + dimension :] ** 2) / num_particles
     travelled = jnp.sum((mean - state.first)[1:] ** 2)
     level &= jnp.sum(change[1:]) <= jnp.sum(variance[1:]) + spread / 4 + 1e-8 * travelled
-    return _open(particles, state.length + state.length // 2, mean, state.first), level
+    return _open(particles, state.length + state.length // 2, mean, state.first), Verdict(mean[0], has_fallen, level)

@@ -22,7 +22,8 @@ _RAMP_STEPS = 16  # while the estimate of that oscillation is still poor
 _PROBE_EVERY = 8
 _DAMPING_PER_STEP = 0.01, 0.5
 _TOLERATED_HEAT = 1.15
-_SMALLEST_SHRINK = 1 / 32
+_TOLERATED_EXCESS = 0.02  # of the objective, from batch noise
+_SMALLEST_SHRINK = 1e-3
 _MAX_FAILURES = 50
 
 
@@ -35,7 +36,6 @@ class MeanFieldState(NamedTuple):
     failures: Array  # invalid steps in a row
     plateau: plateau.Plateau
     heat: Array  # the window's sum of kinetic temperatures
-    latest_heat: Array  # the last window's mean
     hottest: Array
 
 
@@ -52,10 +52,10 @@ class MeanFieldLangevin(Method):
         return NUM_PARTICLES
 
     def patience(self, dimension: int) -> int:
-        return PATIENCE
+        return PATIENCE * (4 if self.estimator.is_noisy else 1)
 
     def default_budget(self, num_particles: int) -> int:
-        return num_particles * 8 * PATIENCE
+        return num_particles * 24 * PATIENCE
 
     def max_cost(self, warmup: MeanFieldState, tuning: bool) -> Array:
         return jnp.int32(self.estimator.cost + 1)
@@ -77,9 +77,8 @@ class MeanFieldLangevin(Method):
             stiffness=stiffness.guess(0.0, particles),
             shrink=jnp.ones(()),
             failures=jnp.int32(0),
-            plateau=plateau.init(particles),
+            plateau=plateau.init(particles, self.estimator.is_noisy),
             heat=jnp.zeros(()),
-            latest_heat=jnp.array(jnp.inf),
             hottest=jnp.zeros(()),
         )
 
@@ -96,12 +95,10 @@ class MeanFieldLangevin(Method):
         # The rate at which particles cross the ensemble: fast while it falls, slow once it is cold.
         crossing = jnp.sqrt(jnp.mean(state.motion.velocity**2) / jnp.max(position.var(axis=0)))
         damping = jnp.clip(jnp.nan_to_num(2 * crossing * step_size), *_DAMPING_PER_STEP)
-        caution = state.shrink * jnp.minimum(iteration / _RAMP_STEPS, 1) ** 2 * 0.5**state.failures
+        step_size *= state.shrink * 0.5**state.failures
+        ramp = jnp.minimum(iteration / _RAMP_STEPS, 1) ** 2
         return underdamped.UnderdampedTuning(
-            diagonal_metric(target.scale),
-            caution * step_size,
-            damping / step_size,
-            self.temperature,
+            diagonal_metric(target.scale), ramp * step_size, damping / step_size, self.temperature
         )
 
     def step(
@@ -157,19 +154,16 @@ class MeanFieldLangevin(Method):
         heat = state.heat / state.plateau.steps
         hottest = jnp.maximum(state.hottest, heat)
         cool = heat <= _TOLERATED_HEAT * self.temperature + 1e-8 * hottest
-        following, level = plateau.close(state.plateau, particles, self.temperature)
-        shrink = state.shrink
+        following, verdict = plateau.close(state.plateau, particles, self.temperature)
+        shrink, done = state.shrink, verdict.is_level & cool
         if self.estimator.is_noisy:
-            # Heat that no longer falls comes from the batches, in proportion to the step.
-            wanted = jnp.clip(0.1 * self.temperature / (heat - self.temperature), 0.25, 0.7)
-            stuck = ~cool & (level | (heat > 0.7 * state.latest_heat))
-            cool |= shrink <= _SMALLEST_SHRINK
-            shrink = select(stuck, jnp.maximum(shrink * wanted, _SMALLEST_SHRINK), shrink)
+            # Batch noise heats as the step squared, and each coordinate takes half of that heat.
+            excess = (heat - self.temperature) * particles.position.shape[1] / 2
+            harmless = cool | (shrink < _SMALLEST_SHRINK)
+            if self.estimator.kind == "sgd":  # unlike SVRG's, its noise stays as the steps shorten
+                harmless |= excess <= _TOLERATED_EXCESS * jnp.abs(verdict.objective)
+            shrink = select(~harmless & ~verdict.has_fallen, shrink / 2, shrink)
+            done = verdict.is_level & harmless
         return state._replace(
-            settled=level & cool,
-            shrink=shrink,
-            plateau=following,
-            heat=0 * heat,
-            hottest=hottest,
-            latest_heat=heat,
+            settled=done, shrink=shrink, plateau=following, heat=0 * heat, hottest=hottest
         )

@@ -105,12 +105,12 @@ class OverdampedFunctional(OverdampedLangevin):
         return num_particles * 8 * mean_field.PATIENCE
 
     def _open(self, particles: Particles) -> Any:
-        return plateau.init(particles)
+        return plateau.init(particles, self.estimator.is_noisy)
 
     def _record(self, progress: Any, particles: Particles) -> tuple[Any, Array]:
+        def close(both: tuple) -> tuple[Any, Array]:
+            following, verdict = plateau.close(both[0], particles, self.temperature)
+            return following, verdict.is_level
+
         progress = plateau.record(progress, particles)
-        return when(
-            progress.is_full,
-            lambda both: plateau.close(both[0], particles, self.temperature),
-            (progress, jnp.array(False)),
-        )
+        return when(progress.is_full, close, (progress, jnp.array(False)))
