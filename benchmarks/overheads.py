@@ -8,8 +8,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from benchmarks.run import print_cells, print_header
 from benchmarks.samplers import timed
+from benchmarks.tables import print_cells, print_header
 from cbsample import MCMC, MFLD
 
 

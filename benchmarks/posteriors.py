@@ -161,30 +161,34 @@ MODELS = {
 class Posterior(NamedTuple):
     model: Callable
     data: dict
-    reference: dict  # {name, indexed from 1: (mean, sd)}
+    reference: dict  # {name, indexed from 1: draws}
 
     def errors(self, draws):
         """The worst error of a mean, in reference sds, and the worst relative error of an sd."""
-        found = moments(draws)
-        pairs = [(found[name], truth) for name, truth in self.reference.items()]
+        found, truth = self.columns(draws), np.column_stack([*self.reference.values()])
         return (
-            np.max([abs(mean - true_mean) / true_sd for (mean, _), (true_mean, true_sd) in pairs]),
-            np.max([abs(sd / true_sd - 1) for (_, sd), (_, true_sd) in pairs]),
+            np.max(np.abs(found.mean(axis=0) - truth.mean(axis=0)) / truth.std(axis=0)),
+            np.max(np.abs(found.std(axis=0) / truth.std(axis=0) - 1)),
         )
+
+    def columns(self, draws):
+        """Draws as rows, with a column for each of the reference's quantities."""
+        found = by_name(draws)
+        return np.column_stack([found[name] for name in self.reference])
 
 
 def is_right(mean_error, sd_error):
     return bool(mean_error <= 0.1 and sd_error <= 0.15)
 
 
-def moments(draws):
-    """Means and sds of {site: (chain, draw, ...)} under posteriordb's names."""
+def by_name(draws):
+    """{site: (chain, draw, ...)} as one vector for each of posteriordb's names."""
     result = {}
     for site, values in draws.items():
         values = np.asarray(values, np.float64)
         for index in np.ndindex(values.shape[2:]):
             name = f"{site}[{','.join(str(i + 1) for i in index)}]" if index else site
-            result[name] = values[:, :, *index].mean(), values[:, :, *index].std()
+            result[name] = values[:, :, *index].ravel()
     return result
 
 
@@ -202,7 +206,7 @@ def long_nuts_run(model, data):
             progress_bar=False,
         )
         mcmc.run(jax.random.key(0), data)
-        return moments(mcmc.get_samples(group_by_chain=True))
+        return by_name(mcmc.get_samples(group_by_chain=True))
 
 
 def load(root, name, cache):
@@ -214,10 +218,10 @@ def load(root, name, cache):
     published = database / "reference_posteriors/draws/draws" / f"{full_name}.json.zip"
     if published.exists():
         chains = read_json(published)
-        reference = moments({key: [chain[key] for chain in chains] for key in chains[0]})
+        reference = by_name({key: [chain[key] for chain in chains] for key in chains[0]})
         return Posterior(model, data, reference)
-    kept = Path(cache) / f"{full_name}.json"
+    kept = Path(cache) / f"{full_name}.npz"
     if not kept.exists():
         kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(long_nuts_run(model, data)))
-    return Posterior(model, data, json.loads(kept.read_text()))
+        np.savez(kept, **long_nuts_run(model, data))
+    return Posterior(model, data, dict(np.load(kept)))

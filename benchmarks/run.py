@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import posteriors
 from benchmarks.samplers import SAMPLERS, min_ess
+from benchmarks.tables import print_cells, print_header
 
 DEFAULT_SAMPLERS = [name for name in SAMPLERS if not name.endswith("stock")]
 
@@ -51,16 +52,6 @@ def measure(name, posterior, seeds):
     if name.endswith("stock"):  # stock MCMC compiles on every run
         rate = np.nan
     return Row(*counts, *errors, bulk_cost, tail_cost, cold_rate, rate)
-
-
-def print_cells(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(*titles):
-    print()
-    print_cells(*titles)
-    print_cells(*["---"] * len(titles))
 
 
 def print_summary(results, samplers, num_seeds):

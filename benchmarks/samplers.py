@@ -86,7 +86,7 @@ def ours_under_stock_mcmc(kernel_class, posterior):
     return run
 
 
-def peer(posterior, build, num_chains=1):
+def peer(posterior, build, num_chains=1, target_ess=TARGET_ESS, most_seconds=PEER_SECONDS):
     """Run to the same bulk and tail ESS as ours.
 
     `build(potential, dimension)` gives `warm_up(key, start) -> state` and
@@ -132,12 +132,12 @@ def peer(posterior, build, num_chains=1):
             (state, block, cost), elapsed = timed(chunk, key, state)
             blocks.append(jax.device_get(block))
             evaluations, seconds = evaluations + int(cost), seconds + elapsed
-            spent = seconds > PEER_SECONDS or len(blocks) * _CHUNK * num_chains >= PEER_DRAWS
+            spent = seconds > most_seconds or len(blocks) * _CHUNK * num_chains >= PEER_DRAWS
             if spent or len(blocks) >= next_check:
                 draws = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *blocks)
-                if spent or (ess := min(min_ess(draws))) >= TARGET_ESS:
+                if spent or (ess := min(min_ess(draws))) >= target_ess:
                     break
-                next_check = len(blocks) * np.clip(0.8 * TARGET_ESS / ess, 1, 4)
+                next_check = len(blocks) * np.clip(0.8 * target_ess / ess, 1, 4)
         return Result(draws, evaluations, warmup_seconds + seconds)
 
     return run

@@ -31,12 +31,12 @@ def x64():
 
 @pytest.fixture
 def compilations():
-    """A list that grows by one with each XLA compilation."""
+    """The name of each function that XLA compiles."""
     events = []
 
-    def listen(event, duration, **_):
+    def listen(event, duration, fun_name="", **_):
         if event.endswith("backend_compile_duration"):
-            events.append(event)
+            events.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events

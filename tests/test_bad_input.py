@@ -56,12 +56,6 @@ def unbounded_count():
     numpyro.sample("count", dist.Poisson(numpyro.sample("rate", dist.Exponential())))
 
 
-def subsampled():
-    mu = numpyro.sample("mu", dist.Normal())
-    with numpyro.plate("rows", 5, subsample_size=2) as rows:
-        numpyro.sample("y", dist.Normal(mu), obs=jnp.asarray(Y)[rows])
-
-
 def point_mass():
     numpyro.sample("fixed", dist.Delta(1.0))
 
@@ -73,7 +67,6 @@ def point_mass():
     [
         (no_latent, "no continuous latent site"),
         (unbounded_count, "'count' is discrete"),
-        (subsampled, "Plate 'rows' subsamples"),
         (point_mass, "'fixed' has a Delta"),
     ],
 )

@@ -23,7 +23,7 @@ class Plateau(NamedTuple):
     squares: Array
     latest: Array  # objective
     jumps: Array  # its squared steps, which measure batch noise
-    previous: Array  # the last window's mean features
+    previous: Array  # the last window's means and variances
     first: Array  # the features at the start of the run
 
     @property
@@ -50,7 +50,12 @@ def _open(particles: Particles, length: Array, previous: Array, first: Array) ->
 
 def init(particles: Particles, is_noisy: bool) -> Plateau:
     first = _features(particles)
-    return _open(particles, jnp.int32(_FIRST_NOISY_WINDOW if is_noisy else _FIRST_WINDOW), first * jnp.nan, first)
+    return _open(
+        particles,
+        jnp.int32(_FIRST_NOISY_WINDOW if is_noisy else _FIRST_WINDOW),
+        jnp.stack([first, first]) * jnp.nan,
+        first,
+    )
 
 
 def record(state: Plateau, particles: Particles) -> Plateau:
@@ -72,16 +77,20 @@ def close(
     num_particles, dimension = particles.position.shape
     offset = state.total / state.steps
     mean, variance = state.origin + offset, jnp.maximum(state.squares / state.steps - offset**2, 0)
-    change = (mean - state.previous) ** 2
+    change, summary = (mean - state.previous[0]) ** 2, jnp.stack([mean, variance])
+    # Fast growth makes one of the windows vary a lot, so go by the calmer one.
+    variance = jnp.minimum(variance, 2 * state.previous[1])
 
     # Batch noise averages out over a window, so it must not hide a trend.
     white = jnp.minimum(state.jumps / (2 * state.steps), variance[0])
     noise = variance[0] - white + 10 * white / state.steps
     slack = _RELATIVE_TOLERANCE * jnp.abs(mean[0]) + 0.1 * temperature * dimension**0.5
     level = change[0] <= noise + (slack + 1e-9 * jnp.abs(state.first[0] - mean[0])) ** 2
-    has_fallen = ~level & ~(mean[0] > state.previous[0])
+    has_fallen = ~level & ~(mean[0] > state.previous[0, 0])
 
     spread = jnp.sum(mean[1 + dimension :] ** 2) / num_particles
     travelled = jnp.sum((mean - state.first)[1:] ** 2)
     level &= jnp.sum(change[1:]) <= jnp.sum(variance[1:]) + spread / 4 + 1e-8 * travelled
-    return _open(particles, state.length + state.length // 2, mean, state.first), Verdict(mean[0], has_fallen, level)
+    return _open(particles, state.length + state.length // 2, summary, state.first), Verdict(
+        mean[0], has_fallen, level
+    )

@@ -22,6 +22,8 @@ from cbsample.kernels.base import EnsembleKernel, as_typed_key, get_particles
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
 from cbsample.particles import PyTree
+from cbsample.targets.plates import indexable
+from cbsample.targets.subsampled import SubsampledTarget
 
 _NEVER_SETTLED = (
     "Warm-up ended before the ensembles had settled. Raise `max_evaluations` or set a longer "
@@ -239,7 +241,9 @@ class MCMC(numpyro.infer.MCMC):
         return run
 
     def _keep(self, run: Run, rng_key: Array, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._args, self._kwargs = args, kwargs
+        # ArviZ calls the model on these.
+        subsamples = isinstance(run.target, SubsampledTarget)
+        self._args, self._kwargs = indexable((args, kwargs)) if subsamples else (args, kwargs)
         self._last_state = run.state(_derive_keys(rng_key, len(run.ensembles))[2])
         self.num_evaluations = run.num_evaluations
         self.__dict__.update(

@@ -134,7 +134,11 @@ def _retry_prob(path: Trajectory) -> Array:
 
 
 def kinetic_step(
-    key: Array, evaluate: Evaluate, particles: Particles, tuning: KineticTuning
+    key: Array,
+    evaluate: Evaluate,
+    particles: Particles,
+    tuning: KineticTuning,
+    may_retry: Array | bool = True,
 ) -> tuple[Particles, StepInfo]:
     """Refresh the velocities, follow the kinetic dynamics, and accept or reject each particle.
 
@@ -165,7 +169,7 @@ def kinetic_step(
         cost = plan.num_steps * (plan.refinement + 2)
         return select(accepted, fine.end, result[0]), StepInfo(info.accept_prob, diverging, cost)
 
-    return when(jnp.any(retrying), retry, (moved, info))
+    return when(jnp.any(retrying) & may_retry, retry, (moved, info))
 
 
 def max_kinetic_cost(tuning: KineticTuning) -> Array:

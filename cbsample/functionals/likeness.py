@@ -18,7 +18,7 @@ from cbsample.targets.smooth import SmoothTarget
 
 _KSD_WEIGHT = 3.0
 _FULL_WEIGHT_SIZE = 128  # the KSD shrinks an ensemble in proportion to its weight over N
-_VARIANCE_WEIGHT = 2.0
+_MOMENT_WEIGHT = 2.0
 _CORRELATION_WEIGHT = 0.15
 
 
@@ -60,7 +60,7 @@ def moment_mismatch(moments: Moments, latent: Array, derived: Array) -> Array:
     z = (jnp.hstack([latent, derived]) - moments.mean) / moments.sd
     z = jnp.where(moments.usable & jnp.isfinite(z), z, 0)
     variance_errors = (jnp.mean(z**2, axis=0) - 1) ** 2 / (moments.kurtosis - 1)
-    total = jnp.sum(weights * (z.mean(axis=0) ** 2 + _VARIANCE_WEIGHT * variance_errors))
+    total = jnp.sum(weights * (z.mean(axis=0) ** 2 + variance_errors)) * _MOMENT_WEIGHT
 
     kept = slice(len(moments.correlation))
     unit = (z - z.mean(axis=0))[:, kept] * jax.lax.rsqrt(z[:, kept].var(axis=0) + 1e-6)

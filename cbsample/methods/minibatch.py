@@ -36,6 +36,7 @@ class Pace(NamedTuple):
     metric: Metric
     step_size: Array
     period: Array  # of the slowest coordinate, over 2π
+    temperature: Array  # along each whitened axis; batch noise supplies the rest
 
     @property
     def num_steps(self) -> Array:
@@ -155,7 +156,7 @@ class MinibatchLangevin(Method):
         """One draw: enough steps, each on new batches, to cross the posterior."""
         pace, max_kick = state.pace, 4 * target.layout.size**0.5 + 12
         tuning = underdamped.UnderdampedTuning(
-            pace.metric, pace.step_size, _FRICTION / pace.period, 1.0, max_kick
+            pace.metric, pace.step_size, _FRICTION / pace.period, pace.temperature, max_kick
         )
 
         def one_step(index: Array, carry: tuple) -> tuple:
@@ -205,7 +206,8 @@ class MinibatchLangevin(Method):
 
 def _pace_of(exact: kinetic.KineticWarmup) -> Pace:
     """A cautious first pace, before any batch noise is known."""
-    return Pace(exact.tuning.metric, exact.tuning.step_size / 16, exact.period)
+    metric, step_size, _ = exact.tuning
+    return Pace(metric, step_size / 16, exact.period, jnp.ones_like(metric.variances()))
 
 
 def _open_window(
@@ -222,14 +224,14 @@ def _open_window(
 
 
 def _noise(target: SubsampledTarget, particles: Particles, anchor: Anchor, metric: Metric) -> Array:
-    """The variance of the whitened drift in its noisiest direction, along two sets of axes."""
+    """The variance of the whitened drift along the whitened axes, and then the model's own."""
 
     def project(gradient: Array) -> Array:
         whitened = metric.whiten_gradient(gradient)
         return jnp.hstack([whitened, metric.colour(whitened) / jnp.sqrt(metric.variances())])
 
     ends = anchor.particles.position[:_NOISE_PARTICLES], particles.position[:_NOISE_PARTICLES]
-    return jnp.max(jnp.nanmean(target.batch_variance(*ends, project), axis=0))
+    return jnp.nan_to_num(jnp.nanmean(target.batch_variance(*ends, project), axis=0))
 
 
 def _close_window(
@@ -248,12 +250,11 @@ def _close_window(
     period = jnp.sqrt(jnp.max(summary.variance[:-1] / metric.variances()))
     period = jnp.where(complete, jnp.clip(period, 1, 2 * old.period), 1)
     # Noise of variance σ² heats the ensemble by hσ²/2γ, for step h and friction γ.
-    noise = _noise(target, particles, state.anchor, metric) * growth
+    heating = _noise(target, particles, state.anchor, metric) * growth * period / (2 * _FRICTION)
+    stable = _RADIANS_PER_STEP / jnp.fmax(frequency, 1) / growth**0.5
     heat = jnp.where(growth > 1, _GROWING_HEAT, _FINAL_HEAT)
-    step_size = jnp.fmin(
-        _RADIANS_PER_STEP / jnp.maximum(frequency, 1) / growth**0.5,
-        2 * heat * _FRICTION / period / noise,
-    )
+    step_size = jnp.minimum(stable, heat / jnp.maximum(heating.max(), 0))
+    temperature = 1 - step_size * heating[: target.layout.size]
 
     settled = (
         complete
@@ -264,7 +265,7 @@ def _close_window(
     state = state._replace(
         settled=settled,
         num_rows=num_rows,
-        pace=Pace(metric, step_size, period),
+        pace=Pace(metric, step_size, period, temperature),
         stiffness=state.stiffness._replace(frequency=frequency),
         anchor=select(settled, state.anchor, state.anchor.expired()),
     )

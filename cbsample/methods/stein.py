@@ -17,6 +17,7 @@ from cbsample.particles import Particles, StepInfo, select, when
 from cbsample.targets.smooth import SmoothTarget
 
 _SURVEY_DRAWS = 32  # in one step
+_RETRY_EVERY = 8  # draws; in a large ensemble some particle always wants one, and all pay for it
 _STEP_DURATION = 0.4  # in radians of a whitened Gaussian's oscillation
 _STEP_LENGTHS = 16, 64
 _PROBE_EVERY = 8
@@ -146,7 +147,11 @@ class SteinLangevin(Method):
 
         def draw(index: Array, carry: tuple) -> tuple:
             moved, info = langevin.kinetic_step(
-                jax.random.fold_in(key, index), target.evaluate, carry[0], state.exact.tuning
+                jax.random.fold_in(key, index),
+                target.evaluate,
+                carry[0],
+                state.exact.tuning,
+                index % _RETRY_EVERY == 0,
             )
             quantities = jnp.hstack(target.quantities(moved))
             points, scores = whitened(moved.position, moved.gradient)
