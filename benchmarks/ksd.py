@@ -98,16 +98,15 @@ def posteriordb(options):
         "Gain in means",
         "Gain in sds",
         "Energy distance / rescaled draws'",
-        "Seconds",
     )
     rng, ratios = np.random.default_rng(0), []
     for name in options.posteriors:
         posterior = posteriors.load(options.posteriordb, name, options.cache)
         mcmc = cbsample.MCMC(cbsample.KSDMFLD(posterior.model), progress_bar=False)
-        particles, seconds, warned = [], [], 0
+        particles, warned = [], 0
         for seed in range(options.seeds):
             with warnings.catch_warnings(action="ignore", category=cbsample.ConvergenceWarning):
-                seconds.append(timed(mcmc.run, jax.random.key(seed), posterior.data)[1])
+                mcmc.run(jax.random.key(seed), posterior.data)
             particles.append({site: x[None] for site, x in mcmc.get_particles().items()})
             warned += bool(mcmc.problems)
 
@@ -128,9 +127,8 @@ def posteriordb(options):
             f"{errors[:, 1].max():.1%}",
             *(f"{g:.1f}" for g in gains(moment_errors(ours, 0, 1), moment_errors(random, 0, 1))),
             f"{ratios[-1]:.3f}",
-            f"{min(seconds):.1f}",
         )
-    print_cells("Geometric mean", *[""] * 6, f"{geometric_mean(ratios):.3f}", "")
+    print_cells("Geometric mean", *[""] * 6, f"{geometric_mean(ratios):.3f}")
 
 
 def memory(options):

@@ -202,7 +202,7 @@ def long_nuts_run(model, data):
         mcmc = MCMC(
             NUTS(model, target_accept_prob=0.9),
             num_warmup=2000,
-            num_samples=50_000,
+            num_samples=200_000,
             progress_bar=False,
         )
         mcmc.run(jax.random.key(0), data)

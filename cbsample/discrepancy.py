@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cbsample.adaptation.metric_fit import identity_metric
 from cbsample.driver.mcmc import MCMC
-from cbsample.dynamics.metric import diagonal_metric
 from cbsample.functionals.likeness import Frame
-from cbsample.functionals.stein import Kernel, get_kernel, squared_ksd
+from cbsample.functionals.stein import Kernel, PinnedKernel, get_kernel, squared_ksd
 from cbsample.kernels.mfld import MFLD
 from cbsample.particles import PyTree
 from cbsample.targets.model import BoundModel
@@ -72,14 +72,18 @@ def ksd(
         )
 
     ones = jnp.ones(target.layout.size)
-    frame = Frame(diagonal_metric(ones), 0 * ones, ones[0])
+    frame = Frame(identity_metric(len(ones)), 0 * ones, ones[0])
     if whiten:
         origin = None if model else target.layout.unflatten(0 * ones)
         mcmc = MCMC(sampler, num_ensembles=1, progress_bar=False)
-        mcmc.warmup(jax.random.key(0), *args, init_params=origin, **kwargs)
+        warm_up = partial(mcmc.warmup, jax.random.key(0), *args, **kwargs)
+        try:
+            warm_up(init_params=origin)
+        except ValueError:  # the usual starts are invalid, and the draws are known to be valid
+            warm_up(init_params=target.layout.unflatten(position[0]))
         ensemble = jax.tree.map(itemgetter(0), mcmc.last_state.ensemble)
         frame = Frame.around(ensemble.particles, ensemble.warmup.tuning.metric)
-    return float(_score(base_kernel, frame, position, gradient))
+    return float(_score(PinnedKernel.of(base_kernel, len(ones)), frame, position, gradient))
 
 
 def _unconstrain(model: BoundModel, samples: PyTree) -> Array:
@@ -113,6 +117,6 @@ def _evaluate(target: Target, position: Array) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _score(kernel: Kernel, frame: Frame, position: Array, gradient: Array) -> Array:
+def _score(kernel: PinnedKernel, frame: Frame, position: Array, gradient: Array) -> Array:
     points, scores = frame.points_and_scores()(position, gradient)
-    return jnp.sqrt(jnp.maximum(squared_ksd(kernel, points, scores), 0))
+    return jnp.sqrt(jnp.maximum(squared_ksd(kernel.function, points, scores), 0))

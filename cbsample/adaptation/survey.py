@@ -10,6 +10,7 @@ from cbsample.functionals.likeness import Moments
 
 _MAX_CORRELATED = 256  # quantities
 _ESS_PER_PARTICLE, _MAX_ESS = 256, 2**17
+_LEAST_ESS_PER_PARTICLE = 4
 _MAX_DRAWS, _MAX_COST = 1024, 16384  # for each particle
 
 
@@ -64,9 +65,10 @@ def is_complete(survey: Survey) -> Array:
         moments(survey).usable, num_particles * variances / own_means.var(axis=1), jnp.inf
     )
     precise = ~jnp.any(ess < 0.75 * min(_ESS_PER_PARTICLE * num_particles, _MAX_ESS))
-    return (survey.draws > 0) & (
-        precise | (survey.draws >= _MAX_DRAWS) | (survey.cost >= _MAX_COST)
-    )
+    # Means that are hardly better than the particles' own are not worth fitting, at any cost.
+    adequate = ~jnp.any(ess[0] < _LEAST_ESS_PER_PARTICLE * num_particles)
+    spent = (survey.draws >= _MAX_DRAWS) | (survey.cost >= _MAX_COST)
+    return (survey.draws > 0) & (precise | (spent & adequate))
 
 
 def moments(survey: Survey) -> Moments:

@@ -21,6 +21,7 @@ from cbsample.functionals.objective import Objective
 from cbsample.kernels.base import EnsembleKernel, as_typed_key, get_particles
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
+from cbsample.methods.minibatch import MinibatchLangevin
 from cbsample.particles import PyTree
 from cbsample.targets.plates import indexable
 from cbsample.targets.subsampled import SubsampledTarget
@@ -29,6 +30,10 @@ _NEVER_SETTLED = (
     "Warm-up ended before the ensembles had settled. Raise `max_evaluations` or set a longer "
     "`num_warmup`. If that fails, the posterior may have several modes, a funnel, or no finite "
     "mass: check the priors, or try a non-centred parameterization."
+)
+_BATCHES_TOO_NOISY = (
+    "The batches may be too noisy for this model. Raise `subsample_size`, or use all the rows at "
+    "each step with `MFLD(model, adjust=True)`."
 )
 _STILL_FALLING = (
     "Warm-up ended before the objective was level: see `objective_trace`. Raise `num_warmup` or "
@@ -170,6 +175,8 @@ class MCMC(numpyro.infer.MCMC):
             messages[Trouble.UNSETTLED] = _STILL_FALLING
         elif settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
             messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(self._states['z'])}"
+        if isinstance(run.method, MinibatchLangevin) and (run.trouble or problems):
+            problems.append(_BATCHES_TOO_NOISY)
         self.problems = [messages[kind] for kind in run.trouble] + problems
         if self.problems:
             lines = ["The run has not converged. Its draws are kept.", *self.problems]

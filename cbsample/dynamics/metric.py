@@ -72,7 +72,3 @@ class LowRankMetric(NamedTuple):
 
 
 Metric = DenseMetric | LowRankMetric
-
-
-def diagonal_metric(scale: Array) -> Metric:
-    return LowRankMetric(scale, jnp.zeros((len(scale), 0)), jnp.zeros(0))

@@ -16,10 +16,10 @@ from cbsample.functionals.stein import Kernel, squared_ksd
 from cbsample.particles import Particles
 from cbsample.targets.smooth import SmoothTarget
 
-_KSD_WEIGHT = 3.0
+_KSD_WEIGHT = 1.0
 _FULL_WEIGHT_SIZE = 128  # the KSD shrinks an ensemble in proportion to its weight over N
-_MOMENT_WEIGHT = 2.0
-_CORRELATION_WEIGHT = 0.15
+_MOMENT_WEIGHT = 3.0
+_CORRELATION_WEIGHT = 1.0
 
 
 class Moments(NamedTuple):

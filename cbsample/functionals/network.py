@@ -23,8 +23,8 @@ class Network(Functional):
         default it is a·tanh(w·z + b), with the inputs and a regression's targets standardised.
     :param init: with `neuron`, a function from a random key to one starting particle.
     :param loss: "squared" or "logistic".
-    :param regularizer: r, or λ₁ in r(x) = λ₁‖x‖². By default it falls as 1/rows, down to 10⁻⁴, in
-        units of the targets' variance. The default temperature is a tenth of that default.
+    :param regularizer: r, or λ₁ in r(x) = λ₁‖x‖². By default it is 1/rows, and at least 10⁻⁴. The
+        default temperature is a tenth of that.
     """
 
     def __init__(
@@ -56,7 +56,9 @@ class Network(Functional):
         self._input = inputs.mean(axis=0), _positive(inputs.std(axis=0))
         self.neuron = neuron
 
-        decay = max(1 / num_rows, _WEAKEST_DECAY) * float(np.mean(self._output[1] ** 2))
+        decay = max(1 / num_rows, _WEAKEST_DECAY)
+        if neuron is not None:  # its loss is in the targets' units, which may be small
+            decay *= min(float(np.mean(self._output[1] ** 2)), 1)
         self.temperature = decay / 10
         super().__init__(
             self._loss,
@@ -98,7 +100,8 @@ class Network(Functional):
             )
         if self.is_logistic:
             return jnp.mean(jax.nn.softplus(-targets * outputs))
-        return jnp.mean((outputs - targets) ** 2)
+        unit = self._output[1] if self.neuron is None else 1
+        return jnp.mean(((outputs - targets) / unit) ** 2)
 
 
 def _positive(sd: np.ndarray) -> np.ndarray:

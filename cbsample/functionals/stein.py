@@ -1,7 +1,7 @@
 """The kernel Stein discrepancy (KSD) of points, given the target's score at each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 
 import jax
@@ -10,6 +10,7 @@ from jax import Array
 
 from cbsample.dynamics.metric import matmul
 from cbsample.functionals.pairs import pair_mean, squared_distances
+from cbsample.targets.program import fingerprint
 
 Scored = tuple[Array, Array]  # points and scores, each (N, d)
 
@@ -43,6 +44,8 @@ class RadialKernel:
             return points, scores + 2 / dimension * log_slope[:, None] * points, self.tilt(radius)
 
         (x, s, a), (y, t, b) = tilted(*left), tilted(*right)
+        centre = jax.lax.stop_gradient(y.mean(axis=0))  # or float32 loses the differences
+        x, y = x - centre, y - centre
         u = squared_distances(x, y) / dimension
         # (s − t)·(x − y)
         work = jnp.sum(s * x, axis=1)[:, None] + jnp.sum(t * y, axis=1)
@@ -79,6 +82,19 @@ def get_kernel(kernel: str | Kernel) -> Kernel:
             f"k(x, y) of two vectors, but it is {kernel!r}."
         )
     return _KERNELS[kernel]
+
+
+@dataclass(frozen=True)
+class PinnedKernel:
+    """A kernel as a key for compiled code, which changes if a global that it reads has changed."""
+
+    function: Kernel = field(compare=False)
+    key: Hashable
+
+    @classmethod
+    def of(cls, kernel: Kernel, dimension: int) -> "PinnedKernel":
+        point = jax.ShapeDtypeStruct((dimension,), jnp.result_type(float))
+        return cls(kernel, (type(kernel), fingerprint(kernel, point, point)))
 
 
 def _stein_pair(kernel: Kernel, left: Scored, right: Scored) -> Array:

@@ -6,7 +6,7 @@ from typing import NoReturn
 from numpyro.infer import init_to_uniform
 
 from cbsample.errors import check_number
-from cbsample.functionals.stein import Kernel, get_kernel
+from cbsample.functionals.stein import Kernel, PinnedKernel, get_kernel
 from cbsample.kernels.base import EnsembleKernel, differentiation_mode
 from cbsample.methods.base import Method
 from cbsample.methods.stein import SteinLangevin
@@ -26,7 +26,7 @@ class KSDMFLD(EnsembleKernel):
     :param num_particles: the size of the ensemble. The default is 128.
     :param stein_kernel: "imq" (inverse multiquadric), "gaussian", "light_tailed", a
         `functionals.RadialKernel`, or a symmetric function k(x, y) of two whitened points.
-    :param temperature: λ. Errors in the means are about √(λ/2) times those of random draws, until
+    :param temperature: λ. Errors in the means are about √(λ/6) times those of random draws, until
         the exact run's own error takes over. Time grows as 1/√λ.
     :param init_strategy: a NumPyro initialization strategy.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
@@ -63,7 +63,9 @@ class KSDMFLD(EnsembleKernel):
         return True
 
     def method(self, target: Target) -> Method:
-        return SteinLangevin(self.temperature, self.stein_kernel)
+        return SteinLangevin(
+            self.temperature, PinnedKernel.of(self.stein_kernel, target.layout.size)
+        )
 
     def wrap_model(self, wrapper: Callable) -> NoReturn:
         raise ValueError(

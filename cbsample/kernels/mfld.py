@@ -27,6 +27,7 @@ from cbsample.targets.subsampled import SubsampledTarget
 from cbsample.targets.target import Target
 
 _BATCH_SIZE = 64
+_FEW_BATCHES = 16  # one draw would read as many, so exact passes are no slower
 
 
 class MFLD(EnsembleKernel):
@@ -198,6 +199,9 @@ class MFLD(EnsembleKernel):
             return Estimator("full")
         if self.estimator in ("full", "sgd"):
             return Estimator(self.estimator)
+        chosen = (self.estimator, self.anchor_every, self.step_size) != (None, None, None)
+        if not chosen and target.num_batches <= _FEW_BATCHES:
+            return Estimator("full")
         return Estimator("svrg", self.anchor_every or target.num_batches)
 
     def method(self, target: Target) -> Method:

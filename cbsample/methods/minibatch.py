@@ -29,7 +29,7 @@ _TURN = 2.0  # radians of the slowest oscillation in one draw
 _MAX_STEPS = 2048  # in one draw
 _RADIANS_PER_STEP = 0.7  # of the fastest oscillation
 _GROWING_HEAT, _FINAL_HEAT = 0.25, 0.04  # the variance that batch noise may add, relatively
-_NOISE_PARTICLES = 8
+_NOISE_VALUES, _FEWEST_NOISE_PARTICLES = 2**22, 8  # rows × particles, in the pass for the noise
 
 
 class Pace(NamedTuple):
@@ -40,9 +40,12 @@ class Pace(NamedTuple):
 
     @property
     def num_steps(self) -> Array:
-        return jnp.fmin(jnp.ceil(_TURN * self.period / self.step_size), _MAX_STEPS).astype(
-            jnp.int32
-        )
+        half = jnp.ceil(_TURN / 2 * self.period / self.step_size)
+        return 2 * jnp.fmin(half, _MAX_STEPS // 2).astype(jnp.int32)
+
+    def slowed(self, factor: Array) -> "Pace":
+        temperature = 1 - factor * (1 - self.temperature)
+        return self._replace(step_size=factor * self.step_size, temperature=temperature)
 
 
 class MinibatchState(NamedTuple):
@@ -54,6 +57,16 @@ class MinibatchState(NamedTuple):
     motion: underdamped.Motion
     anchor: Anchor
     stiffness: stiffness.Stiffness
+    opening: Array  # the positions when the window opened
+
+
+class _Path(NamedTuple):
+    end: Particles
+    motion: underdamped.Motion
+    anchor: Anchor
+    pairs: metric_fit.Pairs
+    num_valid: Array
+    fastest: Array
 
 
 Progress = tuple[Particles, MinibatchState, StepInfo]
@@ -101,6 +114,7 @@ class MinibatchLangevin(Method):
             motion=underdamped.at_rest(start),
             anchor=Anchor.at(particles).expired(),
             stiffness=stiffness.guess(1.0, start),
+            opening=start.position,
         )
 
     def warmup_step(
@@ -124,7 +138,11 @@ class MinibatchLangevin(Method):
             moved, state, info = self._adapt(key, target, particles, warmup)
             return (
                 moved,
-                when(state.exact.window.is_full, lambda s: _close_window(target, moved, s), state),
+                when(
+                    state.exact.window.is_full,
+                    lambda s: _close_window(target, moved, s, self.estimator.period),
+                    state,
+                ),
                 info,
             )
 
@@ -146,51 +164,54 @@ class MinibatchLangevin(Method):
         # If warm-up ended early, the rest of the rows come at once, and the step shrinks to suit.
         missing = target.size / warmup.num_rows
         anchor = select(missing > 1, anchor.expired(), anchor)
-        pace = warmup.pace._replace(step_size=warmup.pace.step_size / jnp.sqrt(missing))
+        pace = warmup.pace.slowed(missing**-0.5)
         state = warmup._replace(motion=motion, anchor=anchor, pace=pace, num_rows=target.num_rows)
-        return self._follow(key, target, particles, state)
+        moved, state, info, _ = self._follow(key, target, particles, state)
+        # A divergence shows a stiff or noisy place that warm-up did not see.
+        pace = pace.slowed(jnp.where(jnp.any(info.diverging), 0.8, 1))
+        return moved, state._replace(pace=pace), info
 
     def _follow(
         self, key: Array, target: SubsampledTarget, particles: Particles, state: MinibatchState
-    ) -> Progress:
-        """One draw: enough steps, each on new batches, to cross the posterior."""
+    ) -> tuple[Particles, MinibatchState, StepInfo, metric_fit.Pairs]:
+        """One draw: enough steps, each on new batches, to cross the posterior.
+
+        The pairs are differences between its two halves' means, in which batch noise averages out.
+        """
         pace, max_kick = state.pace, 4 * target.layout.size**0.5 + 12
         tuning = underdamped.UnderdampedTuning(
             pace.metric, pace.step_size, _FRICTION / pace.period, pace.temperature, max_kick
         )
 
-        def one_step(index: Array, carry: tuple) -> tuple:
-            particles, motion, anchor, num_valid, fastest = carry
+        def one_step(index: Array, path: _Path) -> _Path:
             batch_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
-            particles, anchor = self.estimator.renew(target, particles, anchor)
+            moved, anchor = self.estimator.renew(target, path.end, path.anchor)
             evaluate = self.estimator.on_new_batch(batch_key, target, anchor)
-            particles, motion, valid = underdamped.step(
-                noise_key, evaluate, particles, motion, tuning
+            moved, motion, valid = underdamped.step(noise_key, evaluate, moved, path.motion, tuning)
+            weight = jnp.where(2 * index < pace.num_steps, -2, 2) / pace.num_steps
+            pairs = metric_fit.Pairs(
+                path.pairs.moves + weight * (moved.position - particles.position),
+                path.pairs.gradient_changes + weight * moved.gradient,
             )
-            speed = jnp.linalg.norm(motion.velocity, axis=1)
-            return particles, motion, anchor, num_valid + valid, jnp.maximum(fastest, speed)
+            fastest = jnp.maximum(path.fastest, jnp.linalg.norm(motion.velocity, axis=1))
+            return _Path(moved, motion, anchor, pairs, path.num_valid + valid, fastest)
 
-        zeros = jnp.zeros_like(particles.potential)
-        start = particles, state.motion, state.anchor, zeros, zeros
-        moved, motion, anchor, num_valid, fastest = lax.fori_loop(
-            0, pace.num_steps, one_step, start
-        )
+        zeros = jnp.zeros_like(particles.position)
+        no_pairs = metric_fit.Pairs(zeros, zeros)
+        start = _Path(particles, state.motion, state.anchor, no_pairs, zeros[:, 0], zeros[:, 0])
+        path = lax.fori_loop(0, pace.num_steps, one_step, start)
         cost = self.estimator.cost * pace.num_steps
-        info = StepInfo(num_valid / pace.num_steps, fastest > max_kick / 2, cost)
-        return moved, state._replace(motion=motion, anchor=anchor), info
+        info = StepInfo(path.num_valid / pace.num_steps, path.fastest > max_kick / 2, cost)
+        return path.end, state._replace(motion=path.motion, anchor=path.anchor), info, path.pairs
 
     def _adapt(
         self, key: Array, target: SubsampledTarget, particles: Particles, state: MinibatchState
     ) -> Progress:
         batch_key, key = jax.random.split(key)
-        moved, state, info = self._follow(key, target, particles, state)
-        exact, anchor = state.exact, state.anchor.particles
+        moved, state, info, pairs = self._follow(key, target, particles, state)
+        exact = state.exact
         evaluate = self.estimator.on_new_batch(batch_key, target, state.anchor)
         here = evaluate(moved.position)
-        usable = jnp.isfinite(here.potential)[:, None]
-        pairs = metric_fit.Pairs(
-            usable * (here.position - anchor.position), usable * (here.gradient - anchor.gradient)
-        )
         move = state.pace.step_size * state.motion.heading
         exact = exact._replace(
             pairs=metric_fit.record_pairs(exact.pairs, exact.window.steps, pairs),
@@ -220,22 +241,26 @@ def _open_window(
         window=window.open_window(particles, length, previous),
         pairs=jax.tree.map(jnp.zeros_like, state.exact.pairs),
     )
-    return state._replace(exact=exact)
+    return state._replace(exact=exact, opening=particles.position)
 
 
-def _noise(target: SubsampledTarget, particles: Particles, anchor: Anchor, metric: Metric) -> Array:
-    """The variance of the whitened drift along the whitened axes, and then the model's own."""
+def _noise(target: SubsampledTarget, start: Array, end: Array, metric: Metric) -> Array:
+    """The variance of the whitened drift along the whitened axes, and then the model's own.
+
+    It is that of an anchor at `start` for particles at `end`, long enough after to be independent.
+    """
 
     def project(gradient: Array) -> Array:
         whitened = metric.whiten_gradient(gradient)
         return jnp.hstack([whitened, metric.colour(whitened) / jnp.sqrt(metric.variances())])
 
-    ends = anchor.particles.position[:_NOISE_PARTICLES], particles.position[:_NOISE_PARTICLES]
+    count = max(_NOISE_VALUES // target.size, _FEWEST_NOISE_PARTICLES)
+    ends = start[:count], end[:count]
     return jnp.nan_to_num(jnp.nanmean(target.batch_variance(*ends, project), axis=0))
 
 
 def _close_window(
-    target: SubsampledTarget, particles: Particles, state: MinibatchState
+    target: SubsampledTarget, particles: Particles, state: MinibatchState, anchor_every: int
 ) -> MinibatchState:
     old, closing = state.pace, state.exact.window
     summary = window.summarize(closing)
@@ -250,11 +275,15 @@ def _close_window(
     period = jnp.sqrt(jnp.max(summary.variance[:-1] / metric.variances()))
     period = jnp.where(complete, jnp.clip(period, 1, 2 * old.period), 1)
     # Noise of variance σ² heats the ensemble by hσ²/2γ, for step h and friction γ.
-    heating = _noise(target, particles, state.anchor, metric) * growth * period / (2 * _FRICTION)
-    stable = _RADIANS_PER_STEP / jnp.fmax(frequency, 1) / growth**0.5
-    heat = jnp.where(growth > 1, _GROWING_HEAT, _FINAL_HEAT)
-    step_size = jnp.minimum(stable, heat / jnp.maximum(heating.max(), 0))
-    temperature = 1 - step_size * heating[: target.layout.size]
+    noise = _noise(target, state.opening, particles.position, metric) * growth
+    heating = noise * period / (2 * _FRICTION)
+    plain = jnp.where(growth > 1, _GROWING_HEAT, _FINAL_HEAT) / jnp.maximum(heating.max(), 0)
+    # An anchor that lasts for a time mh below √6 stays near, and leaves (mh)²/6 of the noise.
+    nearness = jnp.asarray(anchor_every, float) ** 2 / 6
+    quiet = jnp.maximum(plain, jnp.cbrt(plain / nearness))
+    step_size = jnp.minimum(quiet, _RADIANS_PER_STEP / jnp.fmax(frequency, 1) / growth**0.5)
+    heating *= step_size * jnp.minimum(1, nearness * step_size**2)
+    temperature = 1 - heating[: target.layout.size]
 
     settled = (
         complete

@@ -10,7 +10,7 @@ from jax import Array, lax
 from cbsample.adaptation import kinetic, stiffness, survey
 from cbsample.dynamics import langevin, underdamped
 from cbsample.functionals import likeness
-from cbsample.functionals.stein import Kernel
+from cbsample.functionals.stein import PinnedKernel
 from cbsample.methods.base import Method, Step
 from cbsample.methods.kinetic import PATIENCE
 from cbsample.particles import Particles, StepInfo, select, when
@@ -52,7 +52,7 @@ Progress = tuple[Particles, SteinState, StepInfo]
 @dataclass(frozen=True)
 class SteinLangevin(Method):
     temperature: float
-    kernel: Kernel = field(metadata={"static": True})
+    kernel: PinnedKernel = field(metadata={"static": True})
 
     interacting = True
 
@@ -90,7 +90,7 @@ class SteinLangevin(Method):
     def _begin(
         self, target: SmoothTarget, particles: Particles, exact: kinetic.KineticWarmup
     ) -> SteinState:
-        frequency = 4 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
+        frequency = 7 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
         return SteinState(
             exact=exact,
             frame=likeness.Frame.around(particles, exact.tuning.metric),
@@ -167,7 +167,7 @@ class SteinLangevin(Method):
     ) -> Progress:
         moments, metric, descent = survey.moments(state.survey), state.frame.metric, state.descent
         evaluate, measure = likeness.evaluator(
-            target, self.kernel, state.frame, moments, self.temperature
+            target, self.kernel.function, state.frame, moments, self.temperature
         )
         friction = jnp.where(descent.settled, _MIXING_FRICTION, _FALLING_FRICTION)
         max_kick = 2 * target.layout.size**0.5 + 6

@@ -101,7 +101,8 @@ class BoundModel:
         return handlers.trace(handlers.substitute(seeded, substitute_fn=substitute_fn)).get_trace()
 
     def _inspect(self) -> None:
-        trace = self._trace(_placeholder)
+        with plates.RefuseHiddenSubsampling():
+            trace = self._trace(_placeholder)
         self.subsampled = plates.find_subsampled(trace)
         for name, site in trace.items():
             _check_supported(site)

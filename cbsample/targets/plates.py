@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.ops.pytree import PytreeTrace
 from numpyro.primitives import Messenger
 
 from cbsample.targets.rows import Rows
@@ -58,11 +59,34 @@ def find_subsampled(trace: dict[str, Site]) -> dict[str, Rows]:
     return plates
 
 
+class RefuseHiddenSubsampling(Messenger):
+    """No handler reaches a plate inside `scan` or `cond`, so it would keep one batch for ever."""
+
+    def postprocess_message(self, msg: Site) -> None:
+        if msg["type"] != "control_flow":
+            return
+        for inner in jax.tree.leaves(msg["value"], is_leaf=lambda x: isinstance(x, PytreeTrace)):
+            sites = getattr(inner, "trace", {})
+            scaled = [s for s in sites.values() if s["type"] == "sample" and s["scale"] is not None]
+            for frame in (frame for site in scaled for frame in site["cond_indep_stack"]):
+                if frame.name in sites and sites[frame.name]["args"][1] is not None:
+                    raise ValueError(
+                        f"Plate '{frame.name}' subsamples inside `scan` or `cond`, where its rows "
+                        "cannot be redrawn. Move it outside, or remove its `subsample_size`."
+                    )
+
+
+class _Indexable(np.ndarray):
+    def __getitem__(self, index: Any) -> Any:
+        if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index)):
+            return jnp.array(np.asarray(self))[index]
+        return super().__getitem__(index)
+
+
 def indexable(value: Any) -> Any:
-    """A model's argument with its NumPy arrays as JAX arrays, which traced rows can index."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        with jax.ensure_compile_time_eval():
-            return jnp.array(value)
+    """A model's argument, with NumPy arrays that traced rows can index."""
+    if type(value) is np.ndarray:
+        return value.view(_Indexable)
     # Unlike `jax.tree.map`, this keeps a dict's order.
     if type(value) is dict:
         return {key: indexable(item) for key, item in value.items()}

@@ -73,6 +73,11 @@ def _signature(value: Any) -> Hashable:
     return object()  # equal to nothing, so the worst case is a needless compilation
 
 
+def fingerprint(function: Callable, *arguments: Any) -> Hashable:
+    """A key for what `function` computes now, with the values that it closes over."""
+    return _signature(jax.make_jaxpr(lambda *given: function(*given))(*arguments))
+
+
 def _is_key(value: Any) -> bool:
     return isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
