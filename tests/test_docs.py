@@ -15,9 +15,12 @@ def test_quickstart(capsys):
     assert capsys.readouterr().out.count("ess_bulk") == 2
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("usage", "ksd", "big-data", "functionals"))],
+)
 def test_code_blocks(page):
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         exec(block, namespace)
-    assert namespace["mcmc"].get_samples()
+    assert len(namespace["mcmc"].get_samples())

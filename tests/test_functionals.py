@@ -100,6 +100,19 @@ def test_units_do_not_matter_and_a_refit_compiles_nothing(compilations):
         mcmc.run(KEY, 2.0, 1.0, init_params=0.0)
 
 
+def test_a_soft_direction_beside_a_stiff_one_still_arrives():
+    axes, sds = np.array([[0.6, 0.8], [-0.8, 0.6]]), np.array([1e-4, 1])
+
+    def whiten(x):
+        return (x - 3) @ axes / sds
+
+    functional = Functional(
+        lambda x: jnp.mean(whiten(x) ** 2), init=lambda key: jax.random.normal(key, (2,))
+    )
+    standard = whiten(np.asarray(fit(MFLD(functional=functional)).get_particles()))
+    assert stats.kstest(standard, "norm").pvalue.min() > 1e-5
+
+
 @pytest.mark.parametrize(
     ("loss", "options"),
     [
@@ -118,11 +131,13 @@ def test_a_diverging_run_names_the_step_size(loss, options):
 def test_the_network_learns_a_curve_in_any_units():
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, size=(600, 1))
-    truth = 500 + 100 * np.sin(2 * x[:, 0])
-    network = Network(1000 * x[:400], truth[:400] + 10 * rng.normal(size=400))
+    curves, units = np.column_stack([np.sin(2 * x), x**2 / 2]), np.array([100, 0.01])
+    noisy = curves + 0.1 * rng.normal(size=curves.shape)
+    network = Network(1000 * x[:400], (5 + noisy[:400]) * units)
     particles = fit(MFLD(functional=network)).get_particles()
-    errors = pickle.loads(pickle.dumps(network)).predict(particles, 1000 * x[400:]) - truth[400:]
-    assert np.sqrt(np.mean(errors**2)) < 10  # less than the noise; a line leaves 60
+    predicted = pickle.loads(pickle.dumps(network)).predict(particles, 1000 * x[400:])
+    errors = predicted / units - 5 - curves[400:]
+    assert np.all(np.sqrt(np.mean(errors**2, axis=0)) < 0.15)  # a line leaves 0.6
 
 
 def test_mmd_fits_a_mixture_better_than_a_kernel_density_estimate():

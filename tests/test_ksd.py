@@ -13,10 +13,11 @@ from scipy import stats
 
 from cbsample import KSDMFLD, ConvergenceWarning, get_particles, ksd
 from cbsample.diagnostics.convergence import compare_ensembles
+from cbsample.functionals.likeness import Moments, moment_mismatch
 from tests.helpers import KEY, Z_LIMIT, Y, assert_moments, chains, driver, fit, model, stock
 
 # The error of a mean from the survey's effective draws and from the temperature, in sds.
-ERROR = (1 / (0.75 * 256 * 128) + 0.005 / (2 * 128)) ** 0.5
+ERROR = (1 / (0.75 * 256 * 128) + 0.005 / (6 * 128)) ** 0.5
 
 
 def assert_close(points, truth):
@@ -66,6 +67,26 @@ def test_awkward_sites_and_a_forbidden_region():
     assert particles["x"].min() > 0
     assert_close(particles["x"], stats.halfnorm())
     assert_close(particles["weights"], stats.beta(2, 4))
+
+
+def test_strong_correlations_do_not_stiffen_the_objective():
+    def curvature(correlation):
+        count = len(correlation)
+        moments = Moments(np.ones(count, bool), 0.0, 1.0, 3.0, correlation, True)
+        factor = np.linalg.cholesky(correlation)
+
+        def slope(y):
+            return jax.grad(lambda y: moment_mismatch(moments, y @ factor.T, y[:, :0]))(y)
+
+        points = np.linalg.qr(np.random.default_rng(0).normal(size=(128, count)))[0] * 128**0.5
+
+        def iterate(_, v):
+            return jax.jvp(slope, (points,), (v / jnp.linalg.norm(v),))[1]
+
+        return jnp.linalg.norm(jax.lax.fori_loop(0, 30, iterate, points[::-1]))
+
+    lags = np.abs(np.subtract.outer(np.arange(50), np.arange(50)))
+    assert curvature(0.9**lags) < 15 * curvature(np.eye(50))
 
 
 def test_a_potential_fn_and_the_users_kernel():
@@ -133,6 +154,23 @@ def test_the_score_of_one_point_by_hand():
     """W(x, x) is ‖s‖² + 1 for the inverse multiquadric of length √d."""
     found = ksd(None, np.array([[3.0, 4.0]]), potential_fn=lambda x: x @ x / 2, whiten=False)
     assert found == pytest.approx(26**0.5)
+
+
+def test_the_score_sees_a_changed_kernel_and_ignores_a_shift():
+    draws, length = np.random.default_rng(0).normal(size=(200, 2)), 1.0
+
+    def kernel(x, y):
+        return jnp.exp(-jnp.sum((x - y) ** 2) / (4 * length**2))
+
+    def score(shift, stein_kernel):
+        options = {"stein_kernel": stein_kernel, "whiten": False}
+        return ksd(
+            None, draws + shift, potential_fn=lambda x: (x - shift) @ (x - shift) / 2, **options
+        )
+
+    assert score(0.0, kernel) == pytest.approx(score(1e4, "gaussian"), rel=0.01)
+    length = 0.1
+    assert score(0.0, kernel) > 2 * score(0.0, "gaussian")
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
+from cbsample.adaptation.kinetic import KineticWarmup
 from cbsample.methods import minibatch
 from tests.helpers import KEY, Z_LIMIT, assert_moments, chains, driver, fit, stock
 
@@ -29,7 +31,10 @@ def make_data(seed, num_rows=ROWS):
 def regression(x, y, batch_size=50):
     beta = numpyro.sample("beta", dist.Normal(0, 10).expand([3]).to_event(1))
     numpyro.deterministic("total", beta.sum())
-    y = y - 0 * y.std()  # work on all the rows, which must not be repeated at each step
+    # Work on all the rows, in NumPy and in JAX, which must not be repeated at each step.
+    y = y - 0 * jnp.std(y)
+    if isinstance(x, np.ndarray):
+        x = x + 0 * int(x.max())
     with numpyro.plate("rows", len(y), subsample_size=batch_size) as rows:
         mean = numpyro.deterministic("mean", x[rows] @ beta)
         numpyro.sample("y", dist.Normal(mean), obs=y[rows])
@@ -50,6 +55,7 @@ def test_defaults_are_right_and_the_chains_are_independent(compilations):
         assert_regression(mcmc, *make_data(seed))
     assert not compilations
     assert set(chains(mcmc)) == {"beta", "total"}
+    assert mcmc.get_particles()["beta"].shape == (32, 3)
     assert "beta" in az.from_numpyro(mcmc, log_likelihood=False).posterior
 
     # If the particles of an ensemble shared their batch noise, their moves would be correlated.
@@ -97,9 +103,14 @@ def test_stock_mcmc_and_new_data():
     assert_regression(mcmc, *make_data(1))
 
 
-def test_adjusting_uses_every_row():
-    data = make_data(0, 1003)
-    assert_regression(fit(MFLD(regression, adjust=True), *data), *data)
+def test_few_batches_or_adjusting_use_every_row():
+    data = make_data(0, 603)
+    mcmc = fit(MFLD(regression), *data)
+    assert_regression(mcmc, *data)
+    assert isinstance(mcmc.last_state.ensemble.warmup, KineticWarmup)
+    for adjust in (None, True):
+        kernel = MFLD(regression, adjust=adjust)
+        assert kernel.method(kernel.bind(make_data(0), {}, None, 0).target).is_exact == bool(adjust)
 
 
 def local_latent():
@@ -113,6 +124,16 @@ def nested():
         numpyro.sample("y", dist.Normal(mu), obs=0.0)
 
 
+def inside_scan():
+    mu = numpyro.sample("mu", dist.Normal())
+
+    def body(_, y):
+        with numpyro.plate("rows", 5, subsample_size=2) as rows:
+            return None, numpyro.sample("y", dist.Normal(mu), obs=y[rows])
+
+    scan(body, None, jnp.zeros((3, 5)))
+
+
 def numpy_global():
     mu = numpyro.sample("mu", dist.Normal())
     with numpyro.plate("rows", 5, subsample_size=2) as rows:
@@ -124,6 +145,7 @@ def numpy_global():
     [
         (MFLD(local_latent), (), "site 'effect' is inside the subsampled plate 'rows'"),
         (MFLD(nested), (), "Subsample only one"),
+        (MFLD(inside_scan), (), "'rows' subsamples inside `scan`"),
         (MFLD(numpy_global), (), "can only index JAX arrays"),
         (MFLD(regression), (*make_data(0, 10), 11), "10 rows and `subsample_size` 11"),
         (CBS(regression), make_data(0, 100), "Plate 'rows' subsamples"),

@@ -248,9 +248,9 @@ class MCMC(numpyro.infer.MCMC):
         return run
 
     def _keep(self, run: Run, rng_key: Array, args: tuple, kwargs: dict[str, Any]) -> None:
-        # ArviZ calls the model on these.
-        subsamples = isinstance(run.target, SubsampledTarget)
-        self._args, self._kwargs = indexable((args, kwargs)) if subsamples else (args, kwargs)
+        if isinstance(run.target, SubsampledTarget):  # ArviZ calls the model on these
+            args, kwargs = indexable((args, kwargs))
+        self._args, self._kwargs = args, kwargs
         self._last_state = run.state(_derive_keys(rng_key, len(run.ensembles))[2])
         self.num_evaluations = run.num_evaluations
         self.__dict__.update(

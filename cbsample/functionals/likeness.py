@@ -20,6 +20,7 @@ _KSD_WEIGHT = 1.0
 _FULL_WEIGHT_SIZE = 128  # the KSD shrinks an ensemble in proportion to its weight over N
 _MOMENT_WEIGHT = 3.0
 _CORRELATION_WEIGHT = 1.0
+_STIFFEST = 25.0  # that term's curvature grows as the correlation matrix's squared norm
 
 
 class Moments(NamedTuple):
@@ -51,6 +52,12 @@ class Frame(NamedTuple):
         return lambda x, gradient: (whiten(x - self.centre), -self.metric.whiten_gradient(gradient))
 
 
+def _squared_norm(matrix: Array) -> Array:
+    """Roughly the square of the largest eigenvalue."""
+    square = matmul(matrix, matrix)
+    return jnp.linalg.norm(matmul(square, square)) / jnp.linalg.norm(square)
+
+
 def moment_mismatch(moments: Moments, latent: Array, derived: Array) -> Array:
     """Squared errors, each over the variance that it has for one random draw."""
     # Many deterministic quantities say the same few things, and would stiffen the dynamics.
@@ -65,7 +72,8 @@ def moment_mismatch(moments: Moments, latent: Array, derived: Array) -> Array:
     kept = slice(len(moments.correlation))
     unit = (z - z.mean(axis=0))[:, kept] * jax.lax.rsqrt(z[:, kept].var(axis=0) + 1e-6)
     errors = (matmul(unit.T, unit) / len(z) - moments.correlation) ** 2
-    return total + _CORRELATION_WEIGHT * jnp.sum(jnp.outer(weights[kept], weights[kept]) * errors)
+    weight = _CORRELATION_WEIGHT * jnp.fmin(1, _STIFFEST / _squared_norm(moments.correlation))
+    return total + weight * jnp.sum(jnp.outer(weights[kept], weights[kept]) * errors)
 
 
 def evaluator(

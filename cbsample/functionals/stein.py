@@ -94,7 +94,7 @@ class PinnedKernel:
     @classmethod
     def of(cls, kernel: Kernel, dimension: int) -> "PinnedKernel":
         point = jax.ShapeDtypeStruct((dimension,), jnp.result_type(float))
-        return cls(kernel, (type(kernel), fingerprint(kernel, point, point)))
+        return cls(kernel, (isinstance(kernel, RadialKernel), fingerprint(kernel, point, point)))
 
 
 def _stein_pair(kernel: Kernel, left: Scored, right: Scored) -> Array:

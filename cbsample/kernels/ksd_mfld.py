@@ -30,14 +30,6 @@ class KSDMFLD(EnsembleKernel):
         the exact run's own error takes over. Time grows as 1/√λ.
     :param init_strategy: a NumPyro initialization strategy.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
-
-    >>> import jax, numpyro, numpyro.distributions as dist
-    >>> from cbsample import KSDMFLD, MCMC
-    >>> mcmc = MCMC(KSDMFLD(lambda: numpyro.sample("x", dist.Exponential())), progress_bar=False)
-    >>> mcmc.run(jax.random.key(0))
-    >>> x = mcmc.get_particles()["x"]
-    >>> x.shape, round(float(x.mean()), 1)
-    ((128,), 1.0)
     """
 
     target_type = SmoothTarget

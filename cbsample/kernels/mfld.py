@@ -165,8 +165,8 @@ class MFLD(EnsembleKernel):
     ) -> Problem:
         if self.functional is None:
             return super().bind(args, kwargs, point, batch_ndim)
-        if point is None and self.functional.init is not None:
-            point = jax.eval_shape(lambda key: self.functional.init(key), jax.random.key(0))
+        if point is None and (init := self.functional.init) is not None:
+            point = jax.eval_shape(lambda key: init(key), jax.random.key(0))
             batch_ndim = 0
         layout = layout_of(point, batch_ndim, "functional")
         size = self.num_particles or max(mean_field.NUM_PARTICLES, num_chains)

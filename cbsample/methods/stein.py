@@ -90,7 +90,8 @@ class SteinLangevin(Method):
     def _begin(
         self, target: SmoothTarget, particles: Particles, exact: kinetic.KineticWarmup
     ) -> SteinState:
-        frequency = 7 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
+        # A first guess, on the high side.
+        frequency = 12 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
         return SteinState(
             exact=exact,
             frame=likeness.Frame.around(particles, exact.tuning.metric),
@@ -180,7 +181,7 @@ class SteinLangevin(Method):
             moved, motion = lax.fori_loop(
                 0,
                 _PROBE_EVERY,
-                lambda i, c: underdamped.step(keys[i], evaluate, *c, tuning)[:2],
+                lambda i, c: underdamped.step(keys[i], evaluate, c[0], c[1], tuning)[:2],
                 carry[:2],
             )
             move = tuning.step_size * motion.heading

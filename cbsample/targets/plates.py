@@ -66,7 +66,7 @@ class RefuseHiddenSubsampling(Messenger):
         if msg["type"] != "control_flow":
             return
         for inner in jax.tree.leaves(msg["value"], is_leaf=lambda x: isinstance(x, PytreeTrace)):
-            sites = getattr(inner, "trace", {})
+            sites = inner.trace if isinstance(inner, PytreeTrace) else {}
             scaled = [s for s in sites.values() if s["type"] == "sample" and s["scale"] is not None]
             for frame in (frame for site in scaled for frame in site["cond_indep_stack"]):
                 if frame.name in sites and sites[frame.name]["args"][1] is not None:

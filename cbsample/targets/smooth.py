@@ -21,7 +21,7 @@ from cbsample.targets.target import (
 def _quantities(sites: PyTree, layout: Layout) -> tuple[Array, Array]:
     """One point's reported real values, flat: those of latent sites, then deterministic ones."""
     latent = layout.unflatten(jnp.zeros(layout.size))
-    groups = [sites, {}]
+    groups: list[PyTree] = [sites, {}]
     if isinstance(sites, dict):
         groups = [{n: x for n, x in sites.items() if (n in latent) == own} for own in (True, False)]
 

@@ -76,14 +76,14 @@ class SubsampledTarget(Target):
     def evaluate_as_is(self, position: Array) -> Particles:
         """From a fixed subset of as many rows as the likelihood counts."""
 
-        def terms(batch: Batch) -> tuple[Array, Array]:
+        def terms(batch: Batch) -> Array:
             found = self._on_batch(position, batch)
-            return found.potential, found.gradient
+            return jnp.column_stack([found.potential, found.gradient])
 
-        means = self._passes(terms, whole_batches=False)
+        total = jnp.stack(self._passes(terms, whole_batches=False)).sum(axis=0)
         if others := len(self.plates) - 1:  # each pass held them at their first batches
-            means.append(tuple(-others * term for term in terms(self._first_batch())))
-        return Particles(position, *map(sum, zip(*means, strict=True)))
+            total -= others * terms(self._first_batch())
+        return Particles(position, total[:, 0], total[:, 1:])
 
     def batch_variance(self, start: Array, end: Array, project: Callable[[Array], Array]) -> Array:
         """How much the change in gradient from `start` to `end`, projected, varies by batch.
@@ -98,7 +98,7 @@ class SubsampledTarget(Target):
             return change, change**2
 
         passes = self._passes(moments, whole_batches=True)
-        return sum(square - mean**2 for mean, square in passes)
+        return jnp.stack([square - mean**2 for mean, square in passes]).sum(axis=0)
 
     def constrain(self, particles: Particles) -> PyTree:
         return self._on_batch(particles.position, self._first_batch()).sites
