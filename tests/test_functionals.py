@@ -53,6 +53,13 @@ def test_a_finite_sum_reaches_its_minimiser(options):
         np.testing.assert_allclose(objective[:, -1], functional(particles), rtol=1e-5)
 
 
+def test_a_tiny_step_is_not_taken_for_a_plateau():
+    functional = Functional(pull, data=DATA, regularizer=0.5, init=jax.random.normal)
+    kernel = MFLD(functional=functional, temperature=1e-6, num_particles=SIZE, step_size=1e-6)
+    with pytest.warns(ConvergenceWarning, match="before the objective was level"):
+        fit(kernel, num_warmup=1000)
+
+
 def test_a_stream_reaches_its_minimiser():
     def loss(x, batch):
         return pull(x, batch) - batch.var() - 3  # so that the objective is about zero

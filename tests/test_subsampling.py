@@ -11,8 +11,8 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
+from cbsample.adaptation import pacing
 from cbsample.adaptation.kinetic import KineticWarmup
-from cbsample.methods import minibatch
 from tests.helpers import KEY, Z_LIMIT, assert_moments, chains, driver, fit, stock
 
 ROWS = 20_011
@@ -69,7 +69,7 @@ def test_defaults_are_right_and_the_chains_are_independent(compilations):
 
 
 def test_a_step_that_ignores_batch_noise_is_wrong(monkeypatch):
-    monkeypatch.setattr(minibatch, "_FINAL_HEAT", 100.0)
+    monkeypatch.setattr(pacing, "_FINAL_HEAT", 100.0)
     data = make_data(0, ROWS + 1)  # another shape, so that the patched code is compiled
     with pytest.raises((AssertionError, ConvergenceWarning)):
         assert_regression(fit(MFLD(regression), *data, num_samples=300), *data)

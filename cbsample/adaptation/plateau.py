@@ -85,7 +85,9 @@ def close(
     white = jnp.minimum(state.jumps / (2 * state.steps), variance[0])
     noise = variance[0] - white + 10 * white / state.steps
     slack = _RELATIVE_TOLERANCE * jnp.abs(mean[0]) + 0.1 * temperature * dimension**0.5
-    level = change[0] <= noise + (slack + 1e-9 * jnp.abs(state.first[0] - mean[0])) ** 2
+    # Tiny steps change F little too, but then each window brings a large share of its whole fall.
+    fall = jnp.abs(state.first[0] - mean[0])
+    level = change[0] <= noise + jnp.clip(slack, 1e-9 * fall, 0.05 * fall) ** 2
     has_fallen = ~level & ~(mean[0] > state.previous[0, 0])
 
     spread = jnp.sum(mean[1 + dimension :] ** 2) / num_particles

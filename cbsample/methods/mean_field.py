@@ -137,11 +137,8 @@ class MeanFieldLangevin(Method):
             stiffness=probed,
             failures=jnp.where(valid[0], jnp.maximum(warmup.failures - 1, 0), warmup.failures + 1),
         )
-        return (
-            moved,
-            state,
-            StepInfo(valid.astype(float), ~valid, self.estimator.cost + jnp.int32(probing)),
-        )
+        cost = self.estimator.cost + jnp.int32(probing)
+        return moved, state, StepInfo(valid.astype(float), ~valid, cost)
 
     def warmup_step(
         self,
