@@ -94,7 +94,7 @@ def main():
     posterior = logistic_regression(options.rows)
 
     print_header("Sampler", "Right", "Mean error", "Sd error", "ESS", "First run, s", "Later, s")
-    for x64, batch_size in ((False, 100), (False, 1000), (True, 1000)):
+    for x64, batch_size in ((False, 100), (True, 1000)):
         jax.config.update("jax_enable_x64", x64)
         results = list(subsampled(posterior, batch_size, options.seeds))
         report(f"MFLD, batches of {batch_size:,}, float{64 if x64 else 32}", posterior, results)

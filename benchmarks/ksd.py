@@ -133,7 +133,8 @@ def posteriordb(options):
 
 def memory(options):
     target = TARGETS["log-gamma(4), correlated, 50"]()
-    kernel = cbsample.KSDMFLD(target.model, num_particles=10_000)
+    # A high temperature makes a step fewer drifts, and does not change the memory.
+    kernel = cbsample.KSDMFLD(target.model, num_particles=10_000, temperature=0.5)
     state = kernel.init(jax.random.key(0), 1000)
     step = jax.jit(lambda state: kernel.sample(state, (), {}))
     while np.isnan(state.objective):  # until the first step of the descent

@@ -14,7 +14,7 @@ import cbsample
 from benchmarks.samplers import timed
 from benchmarks.tables import print_cells, print_header
 
-WIDTH, SPLITS = 256, 5
+WIDTH, SPLITS = 256, 3
 ADAM_STEPS = 2000
 DATA = {
     "diabetes": (datasets.load_diabetes, "squared"),
@@ -68,7 +68,6 @@ def adam(key, loss, x, y, x_test):
 TRAINERS = {
     "MFLD": mean_field,
     "MFLD, SVRG": lambda *args: mean_field(*args, estimator="svrg"),
-    "MFLD, SGD": lambda *args: mean_field(*args, estimator="sgd"),
     "Adam": adam,
 }
 

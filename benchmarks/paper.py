@@ -84,19 +84,19 @@ def gradient_savings():
         options = {"estimator": estimator, "num_particles": size}
         options |= {} if estimator == "full" else {"batch_size": BATCH_SIZE}
         found = []
-        for step_size in 0.8 / 2 ** np.arange(10):
-            num_steps = int(100 / step_size)
+        for step_size in 0.8 / 2 ** np.arange(12):
+            num_steps = int(40 / step_size)
             try:
-                runs = [
-                    paths(seed, num_steps, step_size=step_size, **options) for seed in range(16)
-                ]
+                runs = [paths(seed, num_steps, step_size=step_size, **options) for seed in range(8)]
             except ValueError:  # it diverged
                 continue
-            above = np.flatnonzero(np.mean([excess(run) for run in runs], axis=0) > tolerance)
-            steps = above[-1] + 2
-            anchors = -(-steps // period) if estimator == "svrg" else 0
-            if steps < num_steps / 2:  # and so it stays below the tolerance
+            errors = np.mean([excess(run) for run in runs], axis=0)
+            if errors[num_steps // 2 :].mean() < tolerance:  # so it stays there
+                steps = np.argmax(errors < tolerance) + 1
+                anchors = -(-steps // period) if estimator == "svrg" else 0
                 found.append((steps * per_step + anchors * ROWS, step_size, steps))
+                if found[-1] > min(found):
+                    break
         cost, step_size, steps = min(found)
         print_cells(estimator, f"{step_size:.2g}", f"{steps:,}", f"{cost:,}", f"{cost / ROWS:.1f}")
 

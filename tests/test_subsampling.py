@@ -46,7 +46,6 @@ def assert_regression(mcmc, x, y):
         assert_moments(chains(mcmc)["beta"][..., i], mean, covariance[i, i] ** 0.5)
 
 
-@pytest.mark.integration
 def test_defaults_are_right_and_the_chains_are_independent(compilations):
     mcmc = driver(MFLD(regression))
     for seed in range(2):

@@ -28,12 +28,13 @@ def pair_mean(
     count = len(jax.tree.leaves(points)[0])
     fixed = lax.stop_gradient(points)
 
-    def row_mean(row: PyTree) -> Array:
-        return jnp.mean(kernel(jax.tree.map(lambda leaf: leaf[None], row), fixed))
+    def total(rows: PyTree) -> Array:
+        return jnp.sum(kernel(rows, fixed))
 
     block = max(1, _BLOCK_VALUES // (count * values_per_pair))
-    if block >= count:
-        mean = jnp.mean(kernel(points, fixed))
-    else:
-        mean = jnp.mean(lax.map(jax.checkpoint(row_mean), points, batch_size=block))
-    return 2 * mean - lax.stop_gradient(mean)
+    split = (count - 1) // block * block  # the last block may be short
+    result = total(jax.tree.map(lambda leaf: leaf[split:], points))
+    if split:
+        blocks = jax.tree.map(lambda x: x[:split].reshape(-1, block, *x.shape[1:]), points)
+        result += jnp.sum(lax.map(jax.checkpoint(total), blocks))
+    return (2 * result - lax.stop_gradient(result)) / count / count
