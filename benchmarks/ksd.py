@@ -52,8 +52,8 @@ def accuracy(options):
 def peers(options):
     print_header("Target, d", *METHODS)
     table = []
-    for name, build in TARGETS.items():
-        target, row = build(), []
+    for name in options.targets:
+        target, row = TARGETS[name](), []
         for method in METHODS.values():
             run = method(target)
             first = timed(run, 0)[1]
@@ -153,6 +153,7 @@ def main():
     parser.add_argument("--posteriordb", type=Path, metavar="DIR")
     names = list(posteriors.MODELS)
     parser.add_argument("--posteriors", nargs="+", choices=names, default=names)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS, help="of peers")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--cache", type=Path, default=Path("build/references"), metavar="DIR")
     options = parser.parse_args()

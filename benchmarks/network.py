@@ -19,7 +19,6 @@ ADAM_STEPS = 2000
 DATA = {
     "diabetes": (datasets.load_diabetes, "squared"),
     "breast cancer": (datasets.load_breast_cancer, "logistic"),
-    "digits, odd or even": (datasets.load_digits, "logistic"),
 }
 
 
@@ -77,7 +76,7 @@ def main():
     for title, (load, loss) in DATA.items():
         x, y = load(return_X_y=True)
         x = (x - x.mean(axis=0)) / np.where(x.std(axis=0) > 0, x.std(axis=0), 1)
-        y = (y - y.mean()) / y.std() if loss == "squared" else y % 2.0
+        y = (y - y.mean()) / y.std() if loss == "squared" else y * 1.0
         for name, train in TRAINERS.items():
             records = []
             for seed in range(SPLITS):

@@ -165,8 +165,8 @@ def test_an_ensemble_in_a_mode_without_mass_starts_again(kernel, monkeypatch):
     sampler, modes = kernel(potential_fn=deep_and_shallow), [20, -20, -20, 20]
     start = sampler.start_ensemble
 
-    def start_at_next_mode(key, problem, _, *lengths):
-        return start(key, problem, jnp.full((1, 1), float(modes.pop(0))), *lengths)
+    def start_at_next_mode(key, method, problem, _, *lengths):
+        return start(key, method, problem, jnp.full((1, 1), float(modes.pop(0))), *lengths)
 
     monkeypatch.setattr(sampler, "start_ensemble", start_at_next_mode)
     mcmc = driver(sampler)
