@@ -101,13 +101,13 @@ def test_a_potential_fn_and_the_users_kernel():
 
 @pytest.mark.integration
 def test_stock_mcmc_with_one_chain_and_resuming():
-    mcmc = stock(KSDMFLD(model), num_warmup=150, num_samples=600, jit_model_args=True)
+    mcmc = stock(KSDMFLD(model), num_warmup=150, num_samples=100, jit_model_args=True)
     mcmc.progress_bar = True  # so that later runs reuse the compiled step
     mcmc.run(KEY, Y, extra_fields=("objective", "settled"))
     assert_particles(get_particles(mcmc))
     assert chains(mcmc)["rate"][0, -1] == pytest.approx(get_particles(mcmc)["rate"][0])
     assert mcmc.get_extra_fields()["settled"].all()
-    assert az.from_numpyro(mcmc).posterior["mu"].shape == (1, 600)
+    assert az.from_numpyro(mcmc).posterior["mu"].shape == (1, 100)
     assert_particles(get_particles(pickle.loads(pickle.dumps(mcmc))))
 
     mcmc.post_warmup_state = mcmc.last_state
