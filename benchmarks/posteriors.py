@@ -197,12 +197,12 @@ def read_json(path):
         return json.loads(archive.read(path.stem))
 
 
-def long_nuts_run(model, data):
+def long_nuts_run(model, data, num_samples=200_000, **options):
     with jax.enable_x64():
         mcmc = MCMC(
-            NUTS(model, target_accept_prob=0.9),
+            NUTS(model, target_accept_prob=0.9, **options),
             num_warmup=2000,
-            num_samples=200_000,
+            num_samples=num_samples,
             progress_bar=False,
         )
         mcmc.run(jax.random.key(0), data)

@@ -1,21 +1,42 @@
 """Exact, tuning-free interacting-particle samplers for NumPyro."""
 
-from cbsample import functionals
-from cbsample.discrepancy import ksd
-from cbsample.driver.mcmc import MCMC
-from cbsample.errors import ConvergenceWarning
-from cbsample.kernels.base import get_particles
-from cbsample.kernels.cbs import CBS
-from cbsample.kernels.ksd_mfld import KSDMFLD
-from cbsample.kernels.mfld import MFLD
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "CBS",
-    "KSDMFLD",
-    "MCMC",
-    "MFLD",
-    "ConvergenceWarning",
-    "functionals",
-    "get_particles",
-    "ksd",
-]
+if TYPE_CHECKING:
+    from cbsample import functionals as functionals
+    from cbsample.discrepancy import ksd as ksd
+    from cbsample.driver.mcmc import MCMC as MCMC
+    from cbsample.errors import CheckpointError as CheckpointError
+    from cbsample.errors import ConvergenceWarning as ConvergenceWarning
+    from cbsample.kernels.base import get_particles as get_particles
+    from cbsample.kernels.cbs import CBS as CBS
+    from cbsample.kernels.ksd_mfld import KSDMFLD as KSDMFLD
+    from cbsample.kernels.mfld import MFLD as MFLD
+    from cbsample.simulators.blackbox import blackbox as blackbox
+
+# Loaded on first use, so that a simulator's workers, which import this package, skip JAX.
+_MODULES = {
+    "CBS": "kernels.cbs",
+    "KSDMFLD": "kernels.ksd_mfld",
+    "MCMC": "driver.mcmc",
+    "MFLD": "kernels.mfld",
+    "CheckpointError": "errors",
+    "ConvergenceWarning": "errors",
+    "blackbox": "simulators.blackbox",
+    "functionals": "functionals",
+    "get_particles": "kernels.base",
+    "ksd": "discrepancy",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'cbsample' has no attribute {name!r}")
+    module = importlib.import_module(f"cbsample.{_MODULES[name]}")
+    return module if name == "functionals" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

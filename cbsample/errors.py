@@ -1,4 +1,4 @@
-"""The package's warning, and checks on options."""
+"""The package's warning and errors, and checks on options."""
 
 import math
 import numbers
@@ -7,6 +7,14 @@ from typing import Any
 
 class ConvergenceWarning(UserWarning):
     """The draws may not represent the posterior."""
+
+
+class NoGradientError(TypeError):
+    """A method that needs gradients met a black box."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint was refused, or could not be written. Its file is as it was."""
 
 
 def check_count(name: str, value: Any, minimum: int) -> int:

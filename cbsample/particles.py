@@ -11,6 +11,12 @@ PyTree = Any
 T = TypeVar("T")
 
 
+class Outcome:
+    """What became of the simulator calls for a point."""
+
+    SKIPPED, RETURNED, FAILED = range(3)
+
+
 class Particles(NamedTuple):
     """N points in d unconstrained dimensions. The potential is +inf where a point is invalid."""
 
@@ -18,6 +24,7 @@ class Particles(NamedTuple):
     potential: Array  # (N,)
     gradient: Any = None  # (N, d), for methods that differentiate
     sites: PyTree = None  # constrained values, carried only when recomputing them calls the host
+    outcome: Any = None  # (N,), if the potential calls a simulator
 
     def take(self, rows: Array | slice) -> "Particles":
         return jax.tree.map(lambda leaf: leaf[rows], self)
@@ -27,17 +34,33 @@ class Particles(NamedTuple):
 Evaluate = Callable[[Array], Particles]
 
 
+class Known(NamedTuple):
+    """What can be said of points without calling a simulator."""
+
+    prior: Array  # (N,) the potential's terms that need none; where it is +inf, so is the whole
+    natural: Array  # (N, d) the points on the constrained scale
+
+
+Inspect = Callable[[Array], Known]
+
+
 class StepInfo(NamedTuple):
     """What one step did to each particle."""
 
     accept_prob: Array  # (N,)
     diverging: Array  # (N,)
     cost: Array  # evaluations per particle, a scalar
+    outcome: Any = None  # of each proposal, if the potential calls a simulator
 
     @classmethod
     def idle(cls, particles: Particles) -> "StepInfo":
         ones = jnp.ones_like(particles.potential)
-        return cls(ones, ones < 0, jnp.int32(0))
+        return cls(ones, ones < 0, jnp.int32(0), jax.tree.map(jnp.zeros_like, particles.outcome))
+
+
+def count_evaluations(outcome: Any, otherwise: Array | int) -> Array | int:
+    """With a simulator, only the points that it was called on count."""
+    return otherwise if outcome is None else jnp.sum(outcome != Outcome.SKIPPED, dtype=jnp.int32)
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:

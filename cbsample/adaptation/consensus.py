@@ -66,17 +66,17 @@ def step(
     settle: Callable[[Particles, Any], tuple[Particles, Any, StepInfo]],
 ) -> tuple[Particles, ConsensusWarmup, StepInfo]:
     def search_step(carry: tuple) -> tuple:
-        particles, found = search.step(key, evaluate, carry[0], state.search)
+        particles, found, drawn = search.step(key, evaluate, carry[0], state.search)
         # Ready at every step, because warm-up may be cut short at any.
         settling = start_settling(particles, found.consensus)
-        return particles, state._replace(search=found, settling=settling), carry[2]
+        info = carry[2]._replace(cost=jnp.int32(1), outcome=drawn.outcome)
+        return particles, state._replace(search=found, settling=settling), info
 
     def settle_step(carry: tuple) -> tuple:
         particles, settling, info = settle(carry[0], carry[1].settling)
         return particles, carry[1]._replace(settling=settling), info
 
-    ones = jnp.ones_like(particles.potential)
-    carry = particles, state, StepInfo(ones, ones < 0, jnp.int32(1))
+    carry = particles, state, StepInfo.idle(particles)
     arrived = state.search.arrived
     return when(arrived, settle_step, when(~arrived, search_step, carry))
 
@@ -109,8 +109,15 @@ def fit_step(
     key: Array, evaluate: Evaluate, particles: Particles, fit: ProposalFit
 ) -> tuple[Particles, ProposalFit, StepInfo]:
     moved, info = dynamics.adjusted_step(key, evaluate, particles, fit.proposal)
+    return *learn(fit, moved, jnp.mean(info.accept_prob)), info
+
+
+def learn(
+    fit: ProposalFit, moved: Particles, accept_rate: Array, leniency: Array | float = 1.0
+) -> tuple[Particles, ProposalFit]:
+    """Take in one Metropolis step. `leniency` multiplies the error that a consensus may keep."""
     white = fit.proposal.consensus.whiten(moved.position)
-    change = jnp.exp(2 * (jnp.mean(info.accept_prob) - _TARGET_ACCEPT_PROB))
+    change = jnp.exp(2 * (accept_rate - _TARGET_ACCEPT_PROB))
     innovation = jnp.clip(fit.proposal.innovation * change, 1e-3, 1)
     fit = fit._replace(
         proposal=fit.proposal._replace(innovation=innovation),
@@ -121,7 +128,7 @@ def fit_step(
         ),
         window=window.record(fit.window, moved),
     )
-    return *when(fit.window.is_full, lambda both: _close_window(*both), (moved, fit)), info
+    return when(fit.window.is_full, lambda both: _close_window(*both, leniency), (moved, fit))
 
 
 def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Array]:
@@ -145,7 +152,9 @@ def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Arr
     return select(jnp.all(jnp.isfinite(factor)), new, old), change + 2 * jnp.sum(mean**2)
 
 
-def _close_window(particles: Particles, fit: ProposalFit) -> tuple[Particles, ProposalFit]:
+def _close_window(
+    particles: Particles, fit: ProposalFit, leniency: Array | float
+) -> tuple[Particles, ProposalFit]:
     num_particles, dimension = particles.position.shape
     summary = window.summarize(fit.window)
     # The expected squared error of the whitened covariance, from its effective sample size.
@@ -158,7 +167,7 @@ def _close_window(particles: Particles, fit: ProposalFit) -> tuple[Particles, Pr
     particles = replace_strays(particles, stray)
     # The error shows up as rejections, so it is worth pooling until it is small, if that is cheap.
     at_longest = fit.window.length == _LONGEST_WINDOW
-    precise = (noise < 0.12 + dimension / 100) | at_longest
+    precise = (noise < leniency * (0.12 + dimension / 100)) | at_longest
     settled = window.has_settled(fit.window, summary) & ~jnp.any(stray) & precise
     settled &= (change < 0.3 + 6 * noise) | at_longest
     length = window.next_length(fit.window, _LONGEST_WINDOW)

@@ -83,7 +83,8 @@ def _is_steady(old: Landmarks, new: Landmarks) -> Array:
 
 def step(
     key: Array, evaluate: Evaluate, particles: Particles, search: Search
-) -> tuple[Particles, Search]:
+) -> tuple[Particles, Search, Particles]:
+    """Also gives the points that were drawn, with the invalid ones."""
     num_particles, dimension = particles.position.shape
     half = jax.random.normal(key, ((num_particles + 1) // 2, dimension))
     white = jnp.concatenate([half, -half])[:num_particles]
@@ -117,4 +118,4 @@ def step(
         level=jnp.median(particles.potential),
     )
     steady_since = select(_is_steady(search.steady_since, now), search.steady_since, now)
-    return particles, Search(factor, travel, now, steady_since)
+    return particles, Search(factor, travel, now, steady_since), drawn

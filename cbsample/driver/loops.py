@@ -48,6 +48,12 @@ def warm_up(
     return ensemble, objectives, ~unfinished(ensemble)
 
 
+def report(target: Target, ensemble: Ensemble, num_chains: int) -> dict[str, Any]:
+    """One draw of every field that can be collected."""
+    sites = target.constrain(ensemble.particles.take(slice(num_chains)))
+    return {"z": sites, **chain_fields(ensemble, num_chains)}
+
+
 @partial(jax.jit, static_argnames="num_chains")
 def draw(
     key: Array,
@@ -64,15 +70,12 @@ def draw(
         step_key = jax.random.fold_in(key, ensemble.iteration)
         return life.advance(step_key, method, target, ensemble, num_chains)
 
-    def report(ensemble: Ensemble) -> dict[str, Any]:
-        sites = target.constrain(ensemble.particles.take(slice(num_chains)))
-        return {"z": sites, **chain_fields(ensemble, num_chains)}
-
     def take_draw(index: Array, carry: tuple) -> tuple:
         ensemble = lax.fori_loop(0, thinning, step, carry[0])
-        return ensemble, jax.tree.map(lambda b, x: b.at[index].set(x), carry[1], report(ensemble))
+        new = report(target, ensemble, num_chains)
+        return ensemble, jax.tree.map(lambda b, x: b.at[index].set(x), carry[1], new)
 
-    shapes = jax.eval_shape(report, ensemble)
+    shapes = jax.eval_shape(lambda: report(target, ensemble, num_chains))
     capacity = _BLOCK_VALUES // sum(leaf.size for leaf in jax.tree.leaves(shapes))
     capacity = max(1, min(capacity, _BLOCK_DRAWS))
     block = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)
@@ -81,7 +84,8 @@ def draw(
     return ensemble, block, count
 
 
-check_data = jax.jit(life.check_data)
+check_data = jax.jit(life.check_data, static_argnames="count")
+potential = jax.jit(lambda target, position: target.evaluate(position).potential)
 constrain = jax.jit(lambda target, particles: target.constrain(particles))
 
 

@@ -1,28 +1,30 @@
 """`cbsample.MCMC`: NumPyro's `MCMC`, with run lengths that choose themselves."""
 
 import dataclasses
+import os
 import warnings
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro.infer
 from jax import Array
-from numpyro.util import is_prng_key
 from tqdm import tqdm
 
 from cbsample.diagnostics.convergence import describe_largest
-from cbsample.driver.run import MAX_STARTS, Run
+from cbsample.driver.checkpoints.checkpoint import keeping
+from cbsample.driver.job import Job
+from cbsample.driver.run import Collected, OutOfTime
 from cbsample.driver.settings import Settings
-from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
 from cbsample.errors import ConvergenceWarning
 from cbsample.functionals.objective import Objective
-from cbsample.kernels.base import EnsembleKernel, as_typed_key, get_particles
-from cbsample.kernels.ensemble import Ensemble, Trouble
+from cbsample.kernels.base import EnsembleKernel, get_particles
+from cbsample.kernels.ensemble import Trouble
 from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
 from cbsample.methods.minibatch import MinibatchLangevin
 from cbsample.particles import PyTree
+from cbsample.simulators.failures import Failure
 from cbsample.targets.plates import indexable
 from cbsample.targets.subsampled import SubsampledTarget
 
@@ -39,6 +41,11 @@ _STILL_FALLING = (
     "Warm-up ended before the objective was level: see `objective_trace`. Raise `num_warmup` or "
     "`max_evaluations`. If that fails, check that the functional has a minimum, or give it a "
     "stronger `regularizer`."
+)
+_SHORT_WARMUP = "Warm-up stopped short of `num_warmup`. Raise `max_evaluations`."
+_ONE_RUN = (
+    "A checkpoint covers one whole run, with its warm-up. Call `run` alone, without `warmup` or "
+    "`post_warmup_state`, or leave `checkpoint` out."
 )
 
 
@@ -59,6 +66,9 @@ class MCMC(numpyro.infer.MCMC):
     :param max_evaluations: the most evaluations of the potential in one call, of which an
         automatic warm-up may take half. By default, five million for the automatic phases, and
         more for methods whose evaluations are cheap or whose particles must all move.
+    :param max_seconds: a wall-clock limit on one call. Like Ctrl-C, it keeps the draws so far.
+    :param checkpoint: a file to save the run in as it goes. The same call resumes from it, and
+        extends it if `target_ess`, `num_samples` or a budget was raised.
     :param num_chains: the reported particles, of all ensembles together. By default, one for each
         125 of `target_ess`.
     :param num_ensembles: how many ensembles warm up independently. By default two, or the
@@ -69,6 +79,7 @@ class MCMC(numpyro.infer.MCMC):
     After a run, `num_warmup`, `num_samples`, `num_chains` and `thinning` show what was used,
     `num_evaluations` the cost with warm-up included, and `problems` what has not converged.
     `objective_trace` has the first ensemble's objective after each step of tuning.
+    `failures` has the calls of black boxes that failed, and `num_failures` counts them.
     Assigning to any option's attribute sets it for later runs.
     """
 
@@ -80,6 +91,8 @@ class MCMC(numpyro.infer.MCMC):
         num_samples: int | None = None,
         target_ess: int = 2000,
         max_evaluations: int | None = None,
+        max_seconds: float | None = None,
+        checkpoint: str | os.PathLike | None = None,
         num_chains: int | None = None,
         num_ensembles: int | None = None,
         thinning: int = 1,
@@ -98,6 +111,8 @@ class MCMC(numpyro.infer.MCMC):
             num_chains,
             num_ensembles,
             thinning,
+            max_seconds,
+            checkpoint,
         )
         super().__init__(
             kernel,
@@ -110,6 +125,8 @@ class MCMC(numpyro.infer.MCMC):
         self.num_evaluations = 0
         self.problems: list[str] = []
         self.objective_trace = np.zeros(0)
+        self.failures: list[Failure] = []
+        self.num_failures = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A run reports the lengths that it chose through `self.__dict__`, so they stay automatic.
@@ -136,9 +153,14 @@ class MCMC(numpyro.infer.MCMC):
                 "The ensembles' warm-ups differ in length, so they do not form chains. "
                 "Use `numpyro.infer.MCMC` for `collect_warmup=True`."
             )
-        with self._progress_bar() as bar:
-            run = self._warm_up(rng_key, args, kwargs, init_params, None, bar)
-        self._keep(run, rng_key, args, kwargs)
+        if self._settings.checkpoint is not None:
+            raise ValueError(_ONE_RUN)
+        try:
+            with self._job(rng_key, (args, kwargs), (), init_params, None) as job, job.watching():
+                job.warm_up()
+        except OutOfTime:
+            message = "`max_seconds` ended warm-up early. `run` will go on with it."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         self._warmup_state = self._last_state
 
     def run(
@@ -150,126 +172,99 @@ class MCMC(numpyro.infer.MCMC):
         **kwargs: Any,
     ) -> None:
         """Sample. `init_params` is one unconstrained point, or one for each of `num_chains`."""
-        settings, fields = self._settings, _collected_fields(self.sampler, extra_fields)
-        dropped = {name.removeprefix("~z.") for name in extra_fields if name.startswith("~z.")}
-        with self._progress_bar() as bar:
-            run = self._warm_up(rng_key, args, kwargs, init_params, self._warmup_state, bar)
-            problems = []
-            if not run.inherited and min(run.iterations) < (settings.num_warmup or 0):
-                problems.append("Warm-up stopped short of `num_warmup`. Raise `max_evaluations`.")
-            spent, default = run.num_evaluations, run.method.default_budget(run.num_particles)
-            budget = spent + settings.sampling_budget(default, spent - run.inherited)
-            run.begin_sampling(fields, dropped, settings.thinning)
-            num_draws = settings.num_samples and settings.num_samples // settings.thinning
-            if self.sampler.stops_on_objective:
-                problems += draw_ensembles(run, num_draws, budget)
-            elif num_draws is None:
-                problems += draw_until_converged(run, settings.target_ess, budget)
-            else:
-                problems += draw_exactly(run, num_draws, budget)
-        self._keep(run, rng_key, args, kwargs)
-        self._states, self._states_flat = run.draws(), None
-        self.__dict__.update(thinning=run.thinning, num_samples=run.num_draws * run.thinning)
-        messages = dict(MESSAGES)
-        if isinstance(run.target, Objective):
-            messages[Trouble.UNSETTLED] = _STILL_FALLING
-        elif settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
-            messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(self._states['z'])}"
-        if isinstance(run.method, MinibatchLangevin) and (run.trouble or problems):
-            problems.append(_BATCHES_TOO_NOISY)
-        self.problems = [messages[kind] for kind in run.trouble] + problems
+        stored, problems = self._warmup_state, []
+        if stored is not None and self._settings.checkpoint is not None:
+            raise ValueError(_ONE_RUN)
+        with self._job(rng_key, (args, kwargs), extra_fields, init_params, stored, True) as job:
+            try:
+                with job.watching():
+                    job.warm_up()
+                    problems = job.sample()
+            except OutOfTime:
+                problems = [self._describe_stop("`max_seconds`", job)]
+            except KeyboardInterrupt:
+                if not job.run.progress.num_draws:
+                    raise
+                problems = [self._describe_stop("Ctrl-C", job)]
+        self.problems = self._describe_trouble(job, problems)
         if self.problems:
             lines = ["The run has not converged. Its draws are kept.", *self.problems]
             warnings.warn("\n- ".join(lines), ConvergenceWarning, stacklevel=2)
 
-    def _progress_bar(self) -> tqdm:
-        total = self._settings.num_warmup
-        return tqdm(desc="warmup", total=total, unit="step", disable=not self.progress_bar)
-
-    def _warm_up(
+    @contextmanager
+    def _job(
         self,
         rng_key: Array,
-        args: tuple,
-        kwargs: dict[str, Any],
+        arguments: tuple[tuple, dict[str, Any]],
+        extra_fields: tuple[str, ...],
         init_params: PyTree,
         stored: EnsembleState | None,
-        bar: tqdm,
-    ) -> Run:
-        """A run that is ready to sample: the stored one if it fits these data, or a new one."""
-        if not is_prng_key(rng_key):
-            raise TypeError(
-                f"`rng_key` must be one JAX key, like `jax.random.key(0)`, but it is {rng_key!r}."
+        samples: bool = False,
+    ) -> Iterator[Job]:
+        """However the job ends, what it has achieved is kept, here and in the checkpoint."""
+        settings, collected = self._settings, _collected(self.sampler, extra_fields)
+        total, hidden = settings.num_warmup, not self.progress_bar
+        with tqdm(desc="warmup", total=total, unit="step", disable=hidden) as bar:
+            job = Job(
+                self.sampler, settings, rng_key, arguments, init_params, stored, collected, bar
             )
-        kernel, settings = self.sampler, self._settings
-        num_ensembles = settings.ensembles(kernel.default_num_ensembles)
-        if stored is not None and np.shape(stored.ensemble.iteration) != (num_ensembles,):
-            raise ValueError(
-                f"`post_warmup_state` must come from a `cbsample.MCMC` with {num_ensembles} "
-                "ensemble(s). Set it to None to warm up again."
-            )
-        chain_shape: Any = () if settings.num_chains in (None, 1) else (settings.num_chains,)
-        if stored is not None and init_params is None and kernel.model is None:
-            init_params, chain_shape = stored.z, np.shape(stored.i)
-        asked = (settings.num_chains or num_ensembles) // num_ensembles
-        problem = kernel.bind(args, kwargs, init_params, len(chain_shape), asked)
-        method, dimension = kernel.method(problem.target), problem.target.layout.size
-        size = kernel.ensemble_size(method, dimension, asked)
-        num_chains = settings.chains_per_ensemble(num_ensembles, size, kernel.stops_on_objective)
-        start_keys, keys, _ = _derive_keys(rng_key, num_ensembles)
-        run = Run(method, problem.target, keys, num_chains, bar)
-        if stored is not None and run.resume(stored.ensemble, size):
-            return run
+            try:
+                with keeping(job):
+                    yield job
+            finally:
+                if job.run.ensembles:
+                    self._keep(job, samples)
 
-        budget = settings.warmup_budget(method.default_budget(size))
-        needed = 2 * num_ensembles * size
-        if budget < needed:
-            raise ValueError(
-                f"`max_evaluations` is {settings.max_evaluations}, but starting the ensembles and "
-                f"taking a few steps needs {2 * needed}. Raise it, or lower `num_particles`."
-            )
-        start = kernel.start_of(problem, init_params, chain_shape)
-        starts = [start] * num_ensembles
-        if init_params is not None and chain_shape:
-            starts = list(np.split(np.asarray(start), num_ensembles))
-        limit = method.patience(dimension) if settings.num_warmup is None else settings.num_warmup
-
-        def begin(index: int, attempt: int) -> Ensemble:
-            key = start_keys[index][attempt]
-            return kernel.start_ensemble(key, method, problem, starts[index], limit, num_chains)
-
-        run.ensembles = [begin(index, 0) for index in range(num_ensembles)]
-        run.warm_up(budget)
-        if settings.num_warmup is None:
-            run.restart_lost(begin, budget)
-        else:
-            run.skip_to(settings.num_warmup, budget)
-        self.__dict__["num_warmup"] = max(run.iterations)
-        self.objective_trace = np.concatenate(run.objectives)
-        return run
-
-    def _keep(self, run: Run, rng_key: Array, args: tuple, kwargs: dict[str, Any]) -> None:
-        if isinstance(run.target, SubsampledTarget):  # ArviZ calls the model on these
-            args, kwargs = indexable((args, kwargs))
-        self._args, self._kwargs = args, kwargs
-        self._last_state = run.state(_derive_keys(rng_key, len(run.ensembles))[2])
+    def _keep(self, job: Job, samples: bool) -> None:
+        run, progress = job.run, job.run.progress
+        subsampled = isinstance(run.target, SubsampledTarget)  # ArviZ calls the model on these
+        args, kwargs = indexable(job.arguments) if subsampled else job.arguments
+        self._args: tuple = args
+        self._kwargs: dict[str, Any] = kwargs
+        self._last_state = run.state(job.spare_key)
         self.num_evaluations = run.num_evaluations
-        self.__dict__.update(
-            num_chains=len(run.ensemble_of_chain), num_ensembles=len(run.ensembles)
-        )
+        self.failures, self.num_failures = run.failures.kept, run.failures.count
+        used = {"num_chains": len(run.ensemble_of_chain), "num_ensembles": len(run.ensembles)}
+        if not run.inherited:
+            self.objective_trace = progress.objectives
+            used["num_warmup"] = max((progress.warmed_up or run).iterations)
+        if samples:
+            self._states, self._states_flat = run.draws(), None
+            self.problems = ["The run ended with an error."]  # unless it goes on to say otherwise
+            used |= {
+                "thinning": progress.thinning,
+                "num_samples": progress.num_draws * progress.thinning,
+            }
+        self.__dict__.update(used)
+
+    def _describe_stop(self, cause: str, job: Job) -> str:
+        count = job.run.progress.num_draws
+        when = f"after {count} draws a chain" if count else "in warm-up, so there are no draws"
+        remedy = "Run it again to go on from the checkpoint."
+        if self._settings.checkpoint is None:
+            remedy = "Set `mcmc.post_warmup_state = mcmc.last_state` for a run that starts here."
+        return f"{cause} stopped the run {when}. {remedy}"
+
+    def _describe_trouble(self, job: Job, problems: list[str]) -> list[str]:
+        run, messages = job.run, dict(MESSAGES)
+        if isinstance(run.target, Objective):
+            messages[Trouble.UNSETTLED] = _STILL_FALLING
+        elif job.settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
+            messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(run.draws()['z'])}"
+        if self.failures:
+            messages[Trouble.FAILURES] += f" {self.failures[-1]}"
+        if job.is_short_of_warmup:
+            problems = [_SHORT_WARMUP, *problems]
+        if isinstance(run.method, MinibatchLangevin) and (run.trouble or problems):
+            problems = [*problems, _BATCHES_TOO_NOISY]
+        return [messages[kind] for kind in run.trouble] + problems
 
 
-@partial(jax.jit, static_argnums=1)
-def _derive_keys(rng_key: Array, num_ensembles: int) -> tuple[list, list[Array], Array]:
-    """Each ensemble's keys for starting, its key for stepping, and a key for a later run."""
-    *rows, spare = jax.random.split(as_typed_key(rng_key), (num_ensembles + 1, 1 + MAX_STARTS))
-    return [list(row[1:]) for row in rows], [row[0] for row in rows], spare[0]
-
-
-def _collected_fields(kernel: EnsembleKernel, extra_fields: tuple[str, ...]) -> tuple[str, ...]:
+def _collected(kernel: EnsembleKernel, extra_fields: tuple[str, ...]) -> Collected:
     if isinstance(extra_fields, str):
         raise TypeError(f"`extra_fields` must be a tuple of names, such as ({extra_fields!r},).")
     names = {*kernel.default_fields, *extra_fields}
-    names = {name for name in names if not name.startswith("~z.")}
-    if unknown := sorted(names - {"z", *CHAIN_FIELDS}):
+    dropped = {name for name in names if name.startswith("~z.")}
+    if unknown := sorted(names - dropped - {"z", *CHAIN_FIELDS}):
         raise ValueError(f"`extra_fields` cannot collect {unknown}. Choose from {CHAIN_FIELDS}.")
-    return tuple(sorted(names))
+    return Collected(tuple(sorted(names - dropped)), tuple(sorted(name[3:] for name in dropped)))

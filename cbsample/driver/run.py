@@ -1,9 +1,10 @@
-"""One run of independent ensembles, advanced in short compiled chunks from the host."""
+"""One run of several independent ensembles, steered from the host between compiled chunks."""
 
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,26 +12,34 @@ from jax import Array
 from tqdm import tqdm
 
 from cbsample.driver import loops
+from cbsample.driver.pace import chunk_lengths, for_each
+from cbsample.driver.progress import Block, Progress, join
+from cbsample.errors import ConvergenceWarning
 from cbsample.kernels.ensemble import Ensemble, Trouble
-from cbsample.kernels.state import EnsembleState, chain_fields, raise_if_fatal
+from cbsample.kernels.state import MESSAGES, EnsembleState, chain_fields, raise_if_fatal
 from cbsample.methods.base import Method
 from cbsample.particles import PyTree
+from cbsample.simulators.failures import FailureLog
 from cbsample.targets.target import Target
 
 UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
 MAX_STARTS = 4  # for an ensemble that keeps ending in a mode without mass
-_CHUNK_SECONDS = 0.2
 _NEGLIGIBLE_LOG_MASS = 4.0
 
 
-def _chunk_lengths() -> Iterator[int]:
-    """Steps per call, timed to keep the progress bar and Ctrl-C responsive at little cost."""
-    length = 8
-    while True:
-        began = time.perf_counter()
-        yield length
-        room = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
-        length = int(np.clip(length * min(room, 32), 1, loops.MAX_CHUNK))
+class OutOfTime(Exception):
+    """The wall-clock limit has passed."""
+
+
+class Collected(NamedTuple):
+    fields: tuple[str, ...]
+    dropped: tuple[str, ...]  # sites
+
+    def of(self, block: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: block[name] for name in self.fields}
+        if self.dropped:
+            kept["z"] = {name: x for name, x in kept["z"].items() if name not in self.dropped}
+        return kept
 
 
 class Run:
@@ -42,19 +51,23 @@ class Run:
         target: Target,
         keys: list[Array],
         num_chains: int,
+        collected: Collected,
         bar: tqdm,
+        deadline: float,
     ) -> None:
         self.method, self.target, self.keys = method, target, keys
-        self.num_chains, self.bar = num_chains, bar
-        self.ensembles: list[Ensemble] = []
+        self.num_chains, self.collected, self.bar = num_chains, collected, bar
+        self.progress = Progress([], 1)
         self.inherited = 0  # evaluations that earlier calls made
-        self.objectives: list[np.ndarray] = []  # of the first ensemble's warm-up steps
-        self.thinning = 1
-        self.num_draws = 0
-        self._fields: tuple[str, ...] = ()
-        self._dropped: set[str] = set()
-        self._blocks: list[dict[str, Any]] = []
-        self._lengths = _chunk_lengths()
+        self.failures = FailureLog()
+        self.after_chunk: Callable[[], None] = lambda: None
+        self._deadline = deadline
+        self._lengths = chunk_lengths(target.simulators)
+        self._has_told_of_noise = False
+
+    @property
+    def ensembles(self) -> list[Ensemble]:
+        return self.progress.ensembles
 
     @property
     def num_evaluations(self) -> int:
@@ -66,43 +79,73 @@ class Run:
 
     @property
     def trouble(self) -> Trouble:
-        return Trouble(int(np.bitwise_or.reduce([int(e.trouble) for e in self.ensembles])))
+        return _trouble(self.ensembles)
 
     @property
     def iterations(self) -> list[int]:
         return [int(ensemble.iteration) for ensemble in self.ensembles]
 
     @property
+    def is_warming_up(self) -> bool:
+        return any(
+            not np.asarray(e.warmup.settled) and int(e.iteration) < int(e.num_warmup)
+            for e in self.ensembles
+        )
+
+    @property
     def ensemble_of_chain(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.ensembles)), self.num_chains)
 
-    def resume(self, stacked: Ensemble, num_particles: int) -> bool:
+    def update(self, **changes: Any) -> None:
+        self.progress = self.progress._replace(**changes)
+
+    def commit(self, ensembles: list[Ensemble], **changes: Any) -> None:
+        """Take in a chunk's work."""
+        trouble = _trouble(ensembles)
+        raise_if_fatal(trouble)
+        self.update(ensembles=ensembles, **changes)
+        self.after_chunk()
+        if Trouble.NOISY in trouble and not self._has_told_of_noise:  # the end may be days away
+            self._has_told_of_noise = True
+            warnings.warn(MESSAGES[Trouble.NOISY], ConvergenceWarning, stacklevel=1)
+
+    def _each(self, loop: Callable, *arguments: Any) -> list[Any]:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+        return for_each(
+            lambda i: loop(self.keys[i], self.method, self.target, self.ensembles[i], *arguments),
+            len(self.keys),
+            self.target.simulators,
+        )
+
+    def resume(self, stacked: Ensemble, num_particles: int, thinning: int) -> bool:
         """Take over stored ensembles, unless they were tuned for another posterior."""
         if stacked.particles.position.shape[1:] != (num_particles, self.target.layout.size):
             return False
-        self.ensembles = [
-            loops.check_data(self.method, self.target, jax.tree.map(itemgetter(index), stacked))
-            for index in range(len(self.keys))
-        ]
-        if self.trouble & (Trouble.NEW_DATA | Trouble.NO_START):
+        if (stacked.health is None) == bool(self.target.simulators):
             return False
+        count = 2 if self.target.simulators else None
+        ensembles = [
+            loops.check_data(self.method, self.target, jax.tree.map(itemgetter(i), stacked), count)
+            for i in range(len(self.keys))
+        ]
+        if _trouble(ensembles) & (Trouble.NEW_DATA | Trouble.NO_START):
+            return False
+        self.progress = Progress(ensembles, thinning)
         self.inherited = int(np.sum(stacked.num_evaluations))
         return True
 
     def warm_up(self, budget: int) -> None:
         """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget."""
-        share = budget // len(self.ensembles)
-        for length in _chunk_lengths():
-            results = [
-                loops.warm_up(key, self.method, self.target, ensemble, length, share)
-                for key, ensemble in zip(self.keys, self.ensembles, strict=True)
-            ]
-            before = self.iterations[0]
-            self.ensembles = [ensemble for ensemble, *_ in results]
-            self.objectives.append(np.asarray(results[0][1])[: self.iterations[0] - before])
-            raise_if_fatal(self.trouble)
+        share = min(budget, UNLIMITED) // len(self.ensembles)
+        for length in chunk_lengths(self.target.simulators) if self.is_warming_up else ():
+            ensembles, objectives, finished = zip(
+                *self._each(loops.warm_up, length, share), strict=True
+            )
+            new = np.asarray(objectives[0])[: int(ensembles[0].iteration) - self.iterations[0]]
+            self.commit(list(ensembles), objectives=np.append(self.progress.objectives, new))
             self.bar.update(max(self.iterations) - self.bar.n)
-            if all(finished for *_, finished in results):
+            if all(finished):
                 return
 
     def _find_lost(self) -> np.ndarray:
@@ -115,26 +158,17 @@ class Run:
 
     def restart_lost(self, begin: Callable[[int, int], Ensemble], budget: int) -> None:
         """Warm up `begin(index, attempt)` in each lost ensemble's place. It inherits the cost."""
-        for attempt in range(1, MAX_STARTS):
-            lost = self._find_lost()
+        for attempt in range(self.progress.attempt + 1, MAX_STARTS):
+            lost, ensembles = self._find_lost(), list(self.ensembles)
             if not lost.size or 2 * self.num_evaluations > budget:
                 return
-            if 0 in lost:
-                self.objectives = []
             for index in lost:
                 new = begin(index, attempt)
-                cost = np.asarray(new.num_evaluations) + np.asarray(
-                    self.ensembles[index].num_evaluations
-                )
-                self.ensembles[index] = new._replace(num_evaluations=jax.device_put(cost))
+                cost = np.add(new.num_evaluations, np.asarray(ensembles[index].num_evaluations))
+                ensembles[index] = new._replace(num_evaluations=jax.device_put(cost))
+            objectives = self.progress.objectives[: 0 if 0 in lost else None]
+            self.commit(ensembles, attempt=attempt, objectives=objectives)
             self.warm_up(budget)
-
-    def _advance(self, index: int, num_draws: int, thinning: int) -> tuple[dict[str, Any], Array]:
-        arguments = self.keys[index], self.method, self.target, self.ensembles[index]
-        self.ensembles[index], block, count = loops.draw(
-            *arguments, num_draws, thinning, self.num_chains
-        )
-        return block, count
 
     def _affordable_steps(self, budget: int) -> int:
         moving = self.num_particles if self.method.interacting else self.num_chains
@@ -143,67 +177,61 @@ class Run:
 
     def skip_to(self, iteration: int, budget: int) -> None:
         """Take frozen steps without keeping them, for the rest of a warm-up of fixed length."""
-        for index in range(len(self.ensembles)):
-            for length in _chunk_lengths():
-                remaining = iteration - self.iterations[index]
-                num_steps = min(length, remaining, self._affordable_steps(budget))
-                if num_steps <= 0:
-                    break
-                jax.block_until_ready(self._advance(index, 1, num_steps))
-                self.bar.update(min(self.iterations) - self.bar.n)
+        for length in chunk_lengths(self.target.simulators):
+            # Those that are behind catch up first, so that the result ignores the chunks' lengths.
+            behind = min(self.iterations)
+            goal = min(n for n in [*self.iterations, max(iteration, behind + 1)] if n > behind)
+            num_steps = min(length, goal - behind, self._affordable_steps(budget))
+            if behind >= iteration or num_steps <= 0:
+                return
 
-    def begin_sampling(self, fields: tuple[str, ...], dropped: set[str], thinning: int) -> None:
-        """Collect `fields` from now on, without the `dropped` sites."""
-        self._fields, self._dropped, self.thinning = fields, dropped, thinning
-        self.bar.set_description_str("sample", refresh=False)
-        self.bar.unit = "draw"
-        self.bar.reset()
+            def skip(*arguments: Any, behind: int = behind, steps: int = num_steps) -> Ensemble:
+                if int(arguments[-1].iteration) > behind:
+                    return arguments[-1]
+                return loops.draw(*arguments, 1, steps, self.num_chains)[0]
 
-    def _wanted(self, block: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: block[name] for name in self._fields}
-        if self._dropped:
-            kept["z"] = {name: x for name, x in kept["z"].items() if name not in self._dropped}
-        return kept
+            self.commit(self._each(skip))
+            self.bar.update(min(self.iterations) - self.bar.n)
 
     def draw_to(self, num_draws: int, budget: int) -> bool:
         """Draw until each chain has `num_draws`. False if the budget ended first."""
-        self.bar.total = num_draws
-        while self.num_draws < num_draws:
-            affordable = self._affordable_steps(budget) // self.thinning
-            if affordable <= 0 and self.num_draws:
+        self.bar.total, thinning = num_draws, self.progress.thinning
+        while (drawn := self.progress.num_draws) < num_draws:
+            affordable = self._affordable_steps(budget) // thinning
+            if affordable <= 0 and drawn:
                 return False
-            length = next(self._lengths) // self.thinning
-            wanted = max(1, min(length, num_draws - self.num_draws, affordable))
-            results = [self._advance(i, wanted, self.thinning) for i in range(len(self.ensembles))]
-            count = int(results[0][1])
-            raise_if_fatal(self.trouble)
-
-            def join(*parts: Array, count: int = count) -> np.ndarray:
-                return np.concatenate([np.asarray(p)[:count].swapaxes(0, 1) for p in parts])
-
-            kept = [self._wanted(block) for block, _ in results]
-            self._blocks.append(jax.tree.map(join, *kept))
-            self.num_draws += count
-            self.bar.update(self.num_draws - self.bar.n)
+            wanted = max(1, min(next(self._lengths) // thinning, num_draws - drawn, affordable))
+            ensembles, blocks, counts = zip(
+                *self._each(loops.draw, wanted, thinning, self.num_chains), strict=True
+            )
+            count = int(counts[0])
+            blocks = (*self.progress.blocks, self._by_chain(blocks, count))
+            self.commit(list(ensembles), blocks=blocks, num_draws=drawn + count)
+            self.bar.update(drawn + count - self.bar.n)
         return True
 
-    def draws(self) -> dict[str, Any]:
-        """Every collected field, as (chain, draw, ...) on the host."""
-        if len(self._blocks) > 1:
-            self._blocks = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self._blocks)]
-        return self._blocks[0]
+    def _by_chain(self, blocks: tuple[dict[str, Any], ...], count: int) -> Block:
+        def stack(*parts: Array) -> np.ndarray:
+            return np.concatenate([np.asarray(part)[:count].swapaxes(0, 1) for part in parts])
+
+        return jax.tree.map(stack, *map(self.collected.of, blocks))
+
+    def no_draws(self, ensemble: Ensemble) -> Block:
+        """An empty block, with the shapes of this ensemble's draws."""
+        shapes = jax.eval_shape(lambda e: loops.report(self.target, e, self.num_chains), ensemble)
+        empty = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), shapes)
+        return self._by_chain((empty,) * len(self.keys), 0)
+
+    def draws(self) -> Block:
+        blocks = self.progress.blocks
+        if len(blocks) != 1:
+            self.update(blocks=(join(blocks) if blocks else self.no_draws(self.ensembles[0]),))
+        return self.progress.blocks[0]
 
     def final_particles(self) -> PyTree:
         """Every particle of every ensemble, constrained: (ensemble, particle, ...)."""
         each = [loops.constrain(self.target, ensemble.particles) for ensemble in self.ensembles]
         return jax.tree.map(lambda *parts: np.stack(parts), *each)
-
-    def thin(self) -> None:
-        """Keep every second draw, from now on too."""
-        first = (self.num_draws + 1) % 2
-        self._blocks = [jax.tree.map(lambda leaf: leaf[:, first::2].copy(), self.draws())]
-        self.num_draws -= self.num_draws // 2
-        self.thinning *= 2
 
     def state(self, rng_key: Array) -> EnsembleState:
         """The state in NumPyro's form: all chains on one axis, and the ensembles stacked."""
@@ -218,3 +246,7 @@ class Run:
             rng_key=rng_key,
             ensemble=jax.tree.map(lambda *parts: np.stack(parts), *ensembles),
         )
+
+
+def _trouble(ensembles: list[Ensemble]) -> Trouble:
+    return Trouble(int(np.bitwise_or.reduce([int(e.trouble) for e in ensembles])))

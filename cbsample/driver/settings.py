@@ -1,9 +1,10 @@
 """The options of `cbsample.MCMC`, checked, and what follows from them."""
 
+import os
 from dataclasses import dataclass
 
 from cbsample.driver.run import UNLIMITED
-from cbsample.errors import check_count, check_optional_count
+from cbsample.errors import check_count, check_number, check_optional_count
 
 _ESS_PER_CHAIN = 125  # ordinary R-hat needs about this many to fall to 1.01
 
@@ -19,6 +20,8 @@ class Settings:
     num_chains: int | None
     num_ensembles: int | None
     thinning: int
+    max_seconds: float | None
+    checkpoint: str | os.PathLike | None
 
     def __post_init__(self) -> None:
         self.thinning = check_count("thinning", self.thinning, 1)
@@ -27,6 +30,10 @@ class Settings:
         self.num_samples = check_optional_count("num_samples", self.num_samples, self.thinning)
         for name in ("max_evaluations", "num_chains", "num_ensembles"):
             setattr(self, name, check_optional_count(name, getattr(self, name), 1))
+        if self.max_seconds is not None:
+            self.max_seconds = check_number("max_seconds", self.max_seconds, allow_zero=False)
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"`checkpoint` must be a file's path, but it is {self.checkpoint!r}.")
         if self.num_chains and self.num_chains % (self.num_ensembles or 1):
             raise ValueError(
                 f"{self.num_chains} chain(s) cannot be shared among {self.num_ensembles} "

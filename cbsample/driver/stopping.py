@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from cbsample.diagnostics.convergence import assess, compare_ensembles
+from cbsample.driver.progress import Plan
 from cbsample.driver.run import Run
 
-_FIRST_DRAWS_PER_ESS = 1.6
+# The first draws for each effective one, and the least and most by which a look extends the run.
+_BOLD_LOOKS, _FRUGAL_LOOKS = (1.6, 1.15, 2.5), (1.2, 1.1, 1.3)
 _FEWEST_DRAWS = 32
 _ENSEMBLE_DRAWS = 4  # the fewest that `print_summary` and ArviZ accept
 _MAX_SD_EXTENSION = 3
@@ -34,9 +36,13 @@ def draw_ensembles(run: Run, num_draws: int | None, budget: int) -> list[str]:
 
 def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
     num_chains = len(run.ensemble_of_chain)
-    wanted = max(_FEWEST_DRAWS, math.ceil(_FIRST_DRAWS_PER_ESS * target_ess / num_chains))
-    last_step = math.inf  # of the wait for precise sds
+    # A look costs as much as many evaluations of a JAX model, and less than few of a simulator.
+    first, least, most = _FRUGAL_LOOKS if run.target.simulators else _BOLD_LOOKS
+    if run.progress.plan.target_ess != target_ess:
+        wanted = max(_FEWEST_DRAWS, math.ceil(first * target_ess / num_chains))
+        run.update(plan=Plan(target_ess, wanted))
     while True:
+        _, wanted, last_step = run.progress.plan
         complete = run.draw_to(wanted, budget)
         draws = run.draws()["z"]
         found = assess(draws, run.ensemble_of_chain, target_ess)
@@ -45,16 +51,17 @@ def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
             return found.problems and [*found.problems, _OUT_OF_BUDGET]
         shortfall = found.shortfall
         if not found.problems:
-            steps = run.num_draws * run.thinning
-            last_step = min(last_step, _MAX_SD_EXTENSION * steps)
+            steps = run.progress.num_draws * run.progress.thinning
+            last_step = last_step or _MAX_SD_EXTENSION * steps
             if found.sd_shortfall <= 1 or steps >= last_step:
                 return []
             # One visit's weight falls as 1/draws, so its error falls faster than usual.
             shortfall = min(found.sd_shortfall**0.5, last_step / steps)
 
         # Draws this correlated lose almost nothing by thinning, which bounds time and memory.
-        draws_per_ess = run.num_draws * num_chains / max(target_ess, 100 * num_chains)
+        draws_per_ess = run.progress.num_draws * num_chains / max(target_ess, 100 * num_chains)
         large = sum(leaf.nbytes for leaf in jax.tree.leaves(draws)) > _MAX_DRAW_BYTES
-        if draws_per_ess > (4 if large else _MAX_DRAWS_PER_ESS):
-            run.thin()
-        wanted = math.ceil(run.num_draws * np.clip(1.1 * shortfall, 1.15, 2.5))
+        thins = draws_per_ess > (4 if large else _MAX_DRAWS_PER_ESS)
+        progress = run.progress.thinned() if thins else run.progress
+        wanted = math.ceil(progress.num_draws * np.clip(1.1 * shortfall, least, most))
+        run.progress = progress._replace(plan=Plan(target_ess, wanted, last_step))

@@ -84,7 +84,7 @@ def unadjusted_step(
     noise = jax.random.normal(key, particles.position.shape)
     moved = evaluate(consensus_move(particles.position, consensus, alpha, 1 + beta, noise))
     valid = jnp.isfinite(moved.potential)
-    info = StepInfo(valid.astype(float), jnp.zeros_like(valid), jnp.int32(1))
+    info = StepInfo(valid.astype(float), jnp.zeros_like(valid), jnp.int32(1), moved.outcome)
     return select(valid, moved, particles), info
 
 
@@ -97,18 +97,16 @@ class Proposal(NamedTuple):
     heavy_log_weight: Array  # above it, the consensus clearly underweights a point
 
 
-def _radius(proposal: Proposal, position: Array) -> Array:
-    return proposal.degrees_of_freedom + jnp.sum(proposal.consensus.whiten(position) ** 2, axis=1)
-
-
-def _log_weight(proposal: Proposal, potential: Array, radius: Array) -> Array:
-    power = (proposal.consensus.mean.size + proposal.degrees_of_freedom) / 2
-    return power * jnp.log(radius) - potential
+def student_potential(proposal: Proposal, white: Array) -> Array:
+    """Minus the log of the Student-t's density at whitened points, up to a constant."""
+    freedom = proposal.degrees_of_freedom
+    return (white.shape[1] + freedom) / 2 * jnp.log(freedom + jnp.sum(white**2, axis=1))
 
 
 def log_weights(proposal: Proposal, particles: Particles) -> Array:
     """The log of the posterior's density over the Student-t's, up to a constant."""
-    return _log_weight(proposal, particles.potential, _radius(proposal, particles.position))
+    white = proposal.consensus.whiten(particles.position)
+    return student_potential(proposal, white) - particles.potential
 
 
 def _local_move_prob(proposal: Proposal, log_weight: Array) -> Array:
@@ -116,10 +114,15 @@ def _local_move_prob(proposal: Proposal, log_weight: Array) -> Array:
     return low + (high - low) * jax.nn.sigmoid(2 * (log_weight - proposal.heavy_log_weight))
 
 
-def adjusted_step(
-    key: Array, evaluate: Evaluate, particles: Particles, proposal: Proposal
-) -> tuple[Particles, StepInfo]:
-    """The consensus move as a Metropolis proposal, reversible for the Student-t distribution."""
+class Move(NamedTuple):
+    position: Array
+    log_weight: Array  # of the points that it starts from
+    is_local: Array
+    uniform: Array  # for the Metropolis test
+
+
+def propose(key: Array, particles: Particles, proposal: Proposal) -> Move:
+    """The consensus move, made reversible for the Student-t distribution."""
     consensus, innovation, freedom, _ = proposal
     dimension = consensus.mean.size
     num_exponentials = (dimension + MAX_DEGREES_OF_FREEDOM) // 2
@@ -130,19 +133,37 @@ def adjusted_step(
     chi_squared = -2 * jnp.sum(jnp.where(used, jnp.log(uniform[:, 2:]), 0), axis=1, keepdims=True)
 
     # A point with a heavy weight would refuse distant proposals for long, so it tries near ones.
-    radius = _radius(proposal, particles.position)
-    log_weight = _log_weight(proposal, particles.potential, radius)
+    white = consensus.whiten(particles.position)
+    log_weight = student_potential(proposal, white) - particles.potential
     local_prob = _local_move_prob(proposal, log_weight)
     local = uniform[:, 1] < local_prob
     innovation *= jnp.where(local, (0.1 + 0.6 * uniform[:, 1] / local_prob), 1)
     alpha = jnp.sqrt(1 - innovation**2)[:, None]
-    variance = radius[:, None] / chi_squared
-    moved = evaluate(consensus_move(particles.position, consensus, alpha, variance, noise))
+    variance = (freedom + jnp.sum(white**2, axis=1, keepdims=True)) / chi_squared
+    position = consensus_move(particles.position, consensus, alpha, variance, noise)
+    return Move(position, log_weight, local, uniform[:, 0])
 
-    new_log_weight = log_weights(proposal, moved)
-    back_prob = _local_move_prob(proposal, new_log_weight)
-    choice_ratio = jnp.where(local, back_prob / local_prob, (1 - back_prob) / (1 - local_prob))
-    log_ratio = new_log_weight - log_weight + jnp.log(choice_ratio)
+
+def log_ratio(proposal: Proposal, move: Move, proposed: Particles) -> Array:
+    """The log of the Metropolis-Hastings ratio."""
+    new_log_weight = log_weights(proposal, proposed)
+    forth, back = (_local_move_prob(proposal, w) for w in (move.log_weight, new_log_weight))
+    choice_ratio = jnp.where(move.is_local, back / forth, (1 - back) / (1 - forth))
+    return new_log_weight - move.log_weight + jnp.log(choice_ratio)
+
+
+def accept(
+    particles: Particles, proposed: Particles, log_ratio: Array, uniform: Array
+) -> tuple[Particles, StepInfo]:
     probability = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-    info = StepInfo(probability, jnp.zeros(probability.shape, bool), jnp.int32(1))
-    return select(uniform[:, 0] < probability, moved, particles), info
+    info = StepInfo(probability, jnp.zeros(probability.shape, bool), jnp.int32(1), proposed.outcome)
+    return select(uniform < probability, proposed, particles), info
+
+
+def adjusted_step(
+    key: Array, evaluate: Evaluate, particles: Particles, proposal: Proposal
+) -> tuple[Particles, StepInfo]:
+    """The consensus move as a Metropolis proposal."""
+    move = propose(key, particles, proposal)
+    proposed = evaluate(move.position)
+    return accept(particles, proposed, log_ratio(proposal, move, proposed), move.uniform)

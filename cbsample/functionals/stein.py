@@ -10,7 +10,7 @@ from jax import Array
 
 from cbsample.dynamics.metric import matmul
 from cbsample.functionals.pairs import pair_mean, squared_distances
-from cbsample.targets.program import fingerprint
+from cbsample.targets.blocks import fingerprint
 
 Scored = tuple[Array, Array]  # points and scores, each (N, d)
 

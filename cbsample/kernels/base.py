@@ -24,6 +24,8 @@ from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import EnsembleState, announce, chain_fields
 from cbsample.methods.base import Method
 from cbsample.particles import PyTree, when
+from cbsample.simulators.failures import FailureLog
+from cbsample.simulators.simulator import watching
 from cbsample.targets.model import BoundModel
 from cbsample.targets.problem import Problem, is_traced, layout_of
 from cbsample.targets.starts import Start
@@ -146,9 +148,10 @@ class EnsembleKernel(MCMCKernel):
         num_chains: int,
     ) -> Ensemble:
         size = self.ensemble_size(method, problem.target.layout.size, num_chains)
-        ensemble = life.start(key, method, problem.target, start, num_warmup, size)
-        if not is_traced(ensemble) and int(ensemble.trouble) & Trouble.NO_START:
-            problem.refuse_start(ensemble.particles.position)
+        with watching(problem.target.simulators, failures := FailureLog()):
+            ensemble = life.start(key, method, problem.target, start, num_warmup, size)
+            if not is_traced(ensemble) and int(ensemble.trouble) & Trouble.NO_START:
+                problem.refuse_start(ensemble.particles.position, failures)
         return ensemble
 
     def init(
@@ -166,7 +169,7 @@ class EnsembleKernel(MCMCKernel):
             with jax.core.eval_context():
                 problem = self.bind(model_args, model_kwargs, None, 0, num_chains)
                 start = self.start_of(problem, None, chain_shape)
-                if not is_traced((problem.target, start)):
+                if not (is_traced((problem.target, start)) or problem.target.simulators):
                     method = self.method(problem.target)
                     self.start_ensemble(
                         jax.random.key(0), method, problem, start, num_warmup, num_chains

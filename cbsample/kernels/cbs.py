@@ -6,8 +6,10 @@ from numpyro.infer import init_to_uniform
 
 from cbsample.errors import check_flag, check_number, refuse_options
 from cbsample.kernels.base import EnsembleKernel
+from cbsample.methods import surrogate
 from cbsample.methods.base import Method
 from cbsample.methods.consensus import AdjustedConsensus, UnadjustedConsensus
+from cbsample.targets.simulated import SimulatedTarget
 from cbsample.targets.target import Target
 
 
@@ -36,6 +38,8 @@ class CBS(EnsembleKernel):
     3
     """
 
+    target_type = SimulatedTarget
+
     def __init__(
         self,
         model: Callable | None = None,
@@ -58,4 +62,8 @@ class CBS(EnsembleKernel):
         self.beta = None if beta is None else check_number("beta", beta, allow_zero=False)
 
     def method(self, target: Target) -> Method:
-        return AdjustedConsensus() if self.adjust else UnadjustedConsensus(self.alpha, self.beta)
+        if not self.adjust:
+            return UnadjustedConsensus(self.alpha, self.beta)
+        if isinstance(target, SimulatedTarget) and target.layout.size <= surrogate.MAX_DIMENSION:
+            return surrogate.SurrogateConsensus()
+        return AdjustedConsensus()

@@ -13,19 +13,42 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbsample.methods.base import Method
-from cbsample.particles import Particles, StepInfo, T, replace_strays, when
+from cbsample.particles import (
+    Outcome,
+    Particles,
+    StepInfo,
+    T,
+    count_evaluations,
+    replace_strays,
+    when,
+)
 from cbsample.targets.starts import Start, find_starts
 from cbsample.targets.target import Target
 
+_HARMLESS_FAILURE_RATE = 0.01  # cutting this much from a tail moves a mean by 0.03 sd
+
 
 class Trouble(enum.IntFlag):
-    """What has gone wrong with an ensemble. The fatal kinds have the highest values."""
+    """What has gone wrong with an ensemble. The fatal kinds have the highest values.
+
+    Checkpoints store the values of the others.
+    """
 
     UNSETTLED = enum.auto()
     NEW_DATA = enum.auto()
     IMPRECISE = enum.auto()
+    NOISY = enum.auto()
+    FAILURES = enum.auto()
     DIVERGED = enum.auto()
     NO_START = enum.auto()
+
+
+class Health(NamedTuple):
+    """How a simulator has behaved."""
+
+    noise: Array  # the largest change in the potential on calling it again at one point
+    num_calls: Array  # since the tuning froze, when proposals come from the posterior's bulk
+    num_failures: Array
 
 
 class Ensemble(NamedTuple):
@@ -39,6 +62,7 @@ class Ensemble(NamedTuple):
     checksum: Array  # of the target that the particles were evaluated on
     trouble: Array
     announced: Array  # the trouble that the user has been told of
+    health: Any = None  # if the potential calls a simulator
 
     @property
     def is_warming_up(self) -> Array:
@@ -47,6 +71,34 @@ class Ensemble(NamedTuple):
 
 def _note(ensemble: Ensemble, trouble: Trouble, happened: Array) -> Ensemble:
     return ensemble._replace(trouble=ensemble.trouble | happened * int(trouble))
+
+
+def rounding(target: Target, potential: Any) -> Array:
+    """A change in the potential that is no sign of a change in the target."""
+    return target.tolerance + 100 * jnp.finfo(potential.dtype).eps * jnp.abs(potential)
+
+
+def _check_noise(target: Target, ensemble: Ensemble) -> Ensemble:
+    position, potential, *_ = ensemble.particles
+    best = jnp.argmin(potential)
+    # In a batch of the same shape, so that the simulator's arguments round as they did.
+    again = target.evaluate(jnp.full_like(position, jnp.nan).at[best].set(position[best]))
+    change = jnp.abs(again.potential[best] - potential[best])
+    noisy = change > rounding(target, potential[best])
+    noise = jnp.maximum(ensemble.health.noise, jnp.where(noisy, change, 0))
+    return _note(ensemble, Trouble.NOISY, noisy)._replace(
+        health=ensemble.health._replace(noise=noise), num_evaluations=ensemble.num_evaluations + 1
+    )
+
+
+def _check_failures(ensemble: Ensemble, outcome: Array) -> Ensemble:
+    calls = ensemble.health.num_calls + count_evaluations(outcome, 0)
+    failures = ensemble.health.num_failures + jnp.sum(outcome == Outcome.FAILED, dtype=jnp.int32)
+    harmless = _HARMLESS_FAILURE_RATE * calls
+    ensemble = _note(ensemble, Trouble.FAILURES, failures > harmless + 3 * jnp.sqrt(harmless) + 2)
+    return ensemble._replace(
+        health=ensemble.health._replace(num_calls=calls, num_failures=failures)
+    )
 
 
 @partial(jax.jit, static_argnames="num_particles")
@@ -69,6 +121,9 @@ def start(
         announced=zero,
     )
     ensemble = _note(ensemble, Trouble.NO_START, no_start)
+    if target.simulators:
+        ensemble = ensemble._replace(health=Health(jnp.zeros(()), zero, zero))
+        ensemble = when(~no_start, partial(_check_noise, target), ensemble)
     # A weakly typed leaf would turn strong in the first step, and compile the step a second time.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), ensemble)
 
@@ -83,20 +138,27 @@ def _overwrite(old: T, new: T) -> T:
 def _after_step(
     method: Method, ensemble: Ensemble, moved: Particles, warmup: Any, info: StepInfo
 ) -> Ensemble:
+    cost = count_evaluations(info.outcome, len(moved.position) * info.cost)
     return _note(ensemble, Trouble.DIVERGED, method.has_diverged(info, warmup))._replace(
         particles=_overwrite(ensemble.particles, moved),
         warmup=_overwrite(ensemble.warmup, warmup),
         info=_overwrite(ensemble.info, info),
         objective=method.objective(moved, warmup),
         iteration=ensemble.iteration + 1,
-        num_evaluations=ensemble.num_evaluations + len(moved.position) * info.cost,
+        num_evaluations=ensemble.num_evaluations + cost,
     )
 
 
 def warm_up(key: Array, method: Method, target: Target, ensemble: Ensemble) -> Ensemble:
     """Move every particle, and tune."""
     step = method.warmup_step(key, target, ensemble.particles, ensemble.warmup, ensemble.iteration)
-    return _after_step(method, ensemble, *step)
+    ensemble = _after_step(method, ensemble, *step)
+    if not target.simulators:
+        return ensemble
+    # Far from the posterior, noise can hide in a huge potential. So look again, ever more rarely.
+    count = ensemble.iteration
+    due = ((count >= 16) & (count & (count - 1) == 0)) | ~ensemble.is_warming_up
+    return when(due, partial(_check_noise, target), ensemble)
 
 
 def advance(
@@ -106,6 +168,8 @@ def advance(
     moving = ensemble.particles.take(slice(None if method.interacting else num_chains))
     moved, warmup, info = method.step(key, target, moving, ensemble.warmup, ensemble.iteration)
     ensemble = _note(ensemble, Trouble.UNSETTLED, ~ensemble.warmup.settled)
+    if target.simulators:
+        ensemble = _check_failures(ensemble, info.outcome)
     if method.is_exact:
         # Neighbouring floats this far apart put visible noise into the Metropolis test.
         spacing = jnp.min(jnp.abs(moved.potential)) * jnp.finfo(moved.potential.dtype).eps
@@ -119,7 +183,8 @@ def _reevaluate(target: Target, ensemble: Ensemble, count: int | None) -> Ensemb
     return _note(ensemble, Trouble.NO_START, jnp.all(invalid))._replace(
         particles=_overwrite(ensemble.particles, replace_strays(particles, invalid)),
         checksum=target.checksum(),
-        num_evaluations=ensemble.num_evaluations + invalid.size,
+        num_evaluations=ensemble.num_evaluations
+        + count_evaluations(particles.outcome, invalid.size),
     )
 
 
@@ -131,13 +196,14 @@ def refresh(method: Method, target: Target, ensemble: Ensemble, num_chains: int)
     return ensemble._replace(warmup=method.forget(ensemble.warmup, jnp.array(False)))
 
 
-def check_data(method: Method, target: Target, ensemble: Ensemble) -> Ensemble:
-    """Recompute what is cached at the particles, and note it if the potentials have changed."""
-    new = _reevaluate(target, ensemble, None)
+def check_data(
+    method: Method, target: Target, ensemble: Ensemble, count: int | None = None
+) -> Ensemble:
+    """Recompute what is cached at the first particles, and note it if the potentials changed."""
+    new = _reevaluate(target, ensemble, count)
     before, after = ensemble.particles.potential, new.particles.potential
     if (anchor := method.anchor(ensemble.warmup)) is not None:
         before, after = anchor.potential, target.evaluate(anchor.position).potential
-    rounding = target.tolerance + 100 * jnp.finfo(before.dtype).eps * jnp.abs(before)
-    changed = jnp.any(jnp.abs(after - before) > rounding) & (ensemble.iteration > 0)
+    changed = jnp.any(jnp.abs(after - before) > rounding(target, before)) & (ensemble.iteration > 0)
     new = new._replace(warmup=method.forget(new.warmup, changed))
     return _note(new, Trouble.NEW_DATA, changed)

@@ -25,14 +25,24 @@ MESSAGES = {
         "The potential is too large for this floating-point precision to resolve. Call "
         "`numpyro.enable_x64()` at the start of the program, or drop large constant terms."
     ),
+    Trouble.NOISY: (
+        "The simulator is not deterministic: two calls at one point gave different results. Chains "
+        "stick where its noise was lucky, and the draws are biased unless the likelihood is an "
+        "unbiased estimate. Fix its seed, or average its noise away."
+    ),
+    Trouble.FAILURES: (
+        "The simulator fails within the posterior's bulk, and a failure counts as zero density, so "
+        "part of the posterior is missing. See the black box's `failures`. Mend the simulator or "
+        "raise its `timeout`; if those parameters are impossible, exclude them in the prior."
+    ),
     Trouble.DIVERGED: (
         "The particles diverged, because `step_size` is too large. Lower it. If it was chosen "
         "automatically, no step size is stable: check that the objective is finite, and bounded "
         "below."
     ),
     Trouble.NO_START: (
-        "The potential is not finite at any particle. Check the data for NaN, and the starting "
-        "values. A run with one chain names the site."
+        "The potential is not finite at any particle. Check the data for NaN, the starting values, "
+        "and any black box's `failures`. A run with one chain names the cause."
     ),
 }
 

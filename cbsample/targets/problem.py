@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.infer import init_to_uniform, init_to_value
+from numpyro.infer import init_to_median, init_to_uniform, init_to_value
 
 from cbsample.particles import PyTree
+from cbsample.simulators.failures import FailureLog
 from cbsample.targets.model import BoundModel
 from cbsample.targets.program import Program
+from cbsample.targets.simulated import SimulatedTarget
 from cbsample.targets.starts import Start
 from cbsample.targets.target import Layout, Target
 
@@ -29,6 +31,18 @@ def layout_of(point: PyTree, batch_ndim: int, source: str) -> Layout:
             "`run(..., init_params=...)`."
         )
     return layout
+
+
+def _plausible_start(
+    target: SimulatedTarget, usual: Callable, from_prior: Callable, key: Array
+) -> Array:
+    """NumPyro's usual start, unless the prior rules it out: a simulator may not run there at all.
+
+    The prior is not the first choice, because a vague one's draws are absurd.
+    """
+    points = jnp.stack([usual(key), from_prior(key)])
+    first, second = target.known(points).prior
+    return jnp.where(first > second + 4 + target.layout.size / 2, points[1], points[0])
 
 
 class Problem:
@@ -58,7 +72,7 @@ class Problem:
     def start_from(self, strategy: Callable) -> Start:
         model = self.model
         assert model is not None
-        strategy = partial(strategy)
+        is_default, strategy = strategy is init_to_uniform, partial(strategy)
         if strategy.func is init_to_value:
             unknown = sorted(strategy.keywords.get("values", {}).keys() - model.site_names)
             if unknown:
@@ -73,10 +87,19 @@ class Problem:
             )
         else:
             draw = partial(model.draw_start, strategy)
+        if is_default and isinstance(self.target, SimulatedTarget):
+            from_prior = partial(model.draw_start, init_to_median(num_samples=3))
+            draw = partial(_plausible_start, self.target, draw, from_prior)
         return Program.trace(draw, jax.random.key(0))
 
-    def refuse_start(self, position: Array) -> NoReturn:
+    def refuse_start(self, position: Array, failures: FailureLog) -> NoReturn:
         """Raise the reason why these starts, like all the others, are invalid."""
+        if failures.count:
+            raise ValueError(
+                f"No valid starting point was found, and the simulator failed {failures.count} "
+                "times. Mend it, or start where it runs with `init_params` or "
+                f"`init_strategy=init_to_value(values=...)`.\n{failures.kept[0]}"
+            )
         cause = None if self.model is None else self.model.explain_invalid(position[0])
         if cause is None:
             point = jax.jit(type(self.target).evaluate_as_is)(self.target, position)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbsample.particles import Particles, replace_strays, select
+from cbsample.particles import Outcome, Particles, count_evaluations, replace_strays, select
 from cbsample.targets.program import Program
 from cbsample.targets.target import Target
 
@@ -14,6 +14,7 @@ from cbsample.targets.target import Target
 _JITTERS = (1e-2, 1e-3, 1e-1, 1e-4, 1.0, 1e-6, 1e-9, 1e-12, 3.0)
 _ATTEMPTS_FOR_HALF = len(_JITTERS)
 _ATTEMPTS_FOR_ANY = 100
+_FAILURES_TO_GIVE_UP = 64
 
 # A function from a key to one flat point, or given points of shape (K, d).
 Start = Program | Array
@@ -22,6 +23,8 @@ Start = Program | Array
 class _Attempt(NamedTuple):
     number: Array
     particles: Particles
+    cost: Array
+    num_failures: Array  # of a simulator
 
 
 def find_starts(
@@ -44,15 +47,26 @@ def find_starts(
     def too_few(attempt: _Attempt) -> Array:
         valid = jnp.mean(jnp.isfinite(attempt.particles.potential))
         limit = jnp.where(valid > 0, _ATTEMPTS_FOR_HALF, _ATTEMPTS_FOR_ANY)
-        return (valid < 0.5) & (attempt.number < limit)
+        hopeless = (valid == 0) & (attempt.num_failures >= _FAILURES_TO_GIVE_UP)
+        return (valid < 0.5) & (attempt.number < limit) & ~hopeless
 
     def redraw(attempt: _Attempt) -> _Attempt:
-        old, new = attempt.particles, target.evaluate(candidates(attempt.number))
-        better = (attempt.number == 0) | (jnp.isinf(old.potential) & jnp.isfinite(new.potential))
-        return _Attempt(attempt.number + 1, select(better, new, old))
+        old, points = attempt.particles, candidates(attempt.number)
+        wanted = jnp.isinf(old.potential)
+        if target.simulators:  # NaN costs no call
+            points = jnp.where(wanted[:, None], points, jnp.nan)
+        new = target.evaluate(points)
+        better = (attempt.number == 0) | (wanted & jnp.isfinite(new.potential))
+        return _Attempt(
+            attempt.number + 1,
+            select(better, new, old),
+            attempt.cost + count_evaluations(new.outcome, num_particles),
+            attempt.num_failures + jnp.sum(new.outcome == Outcome.FAILED, dtype=jnp.int32),
+        )
 
     shapes = jax.eval_shape(target.evaluate, jnp.zeros((num_particles, target.layout.size)))
     empty = jax.tree.map(jnp.zeros_like, shapes)
     empty = empty._replace(potential=empty.potential + jnp.inf)
-    attempts, particles = lax.while_loop(too_few, redraw, _Attempt(jnp.int32(0), empty))
-    return replace_strays(particles, jnp.isinf(particles.potential)), attempts * num_particles
+    zero = jnp.int32(0)
+    _, particles, cost, _ = lax.while_loop(too_few, redraw, _Attempt(zero, empty, zero, zero))
+    return replace_strays(particles, jnp.isinf(particles.potential)), cost

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cbsample.errors import NoGradientError
 from cbsample.particles import Particles, PyTree
+from cbsample.simulators.simulator import Simulator
 from cbsample.targets import trace_cache
 from cbsample.targets.program import Program
 
@@ -93,18 +95,20 @@ def trace_derivative(
     try:
         with trace_cache.bypassed() if may_be_stale else nullcontext():
             return Program.trace(spread(derivative), arguments)
+    except NoGradientError:
+        raise
     except (ValueError, TypeError, NotImplementedError) as error:
         raise ValueError(failure) from error
 
 
 def mark_invalid(particles: Particles) -> Particles:
     """Give potential +inf and gradient zero to each point where anything is not finite."""
-    position, potential, gradient, sites = particles
+    position, potential, gradient, *_ = particles
     valid = jnp.isfinite(potential) & jnp.all(jnp.isfinite(position), axis=1)
     if gradient is not None:
         valid &= jnp.all(jnp.isfinite(gradient), axis=1)
         gradient = jnp.where(valid[:, None], gradient, 0)
-    return Particles(position, jnp.where(valid, potential, jnp.inf), gradient, sites)
+    return particles._replace(potential=jnp.where(valid, potential, jnp.inf), gradient=gradient)
 
 
 @jax.tree_util.register_dataclass
@@ -139,6 +143,10 @@ class Target:
     def carries_sites(self) -> bool:
         """Whether reported values travel with the particles, to spare a second host call."""
         return self.program.structure.calls_host
+
+    @property
+    def simulators(self) -> tuple[Simulator, ...]:
+        return self.program.structure.simulators
 
     def checksum(self) -> Array:
         return self.program.checksum()

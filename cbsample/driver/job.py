@@ -1,0 +1,144 @@
+"""One call of `MCMC.run` or `MCMC.warmup`: its arguments bound and checked, and its phases."""
+
+import math
+import time
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro.util import is_prng_key
+from tqdm import tqdm
+
+from cbsample.driver.progress import Progress, WarmedUp
+from cbsample.driver.run import MAX_STARTS, Collected, Run
+from cbsample.driver.settings import Settings
+from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
+from cbsample.kernels.base import EnsembleKernel, as_typed_key
+from cbsample.kernels.ensemble import Ensemble
+from cbsample.kernels.state import EnsembleState
+from cbsample.particles import PyTree
+from cbsample.simulators.simulator import watching
+from cbsample.targets.starts import Start
+
+
+class Job:
+    def __init__(
+        self,
+        kernel: EnsembleKernel,
+        settings: Settings,
+        rng_key: Array,
+        arguments: tuple[tuple, dict[str, Any]],
+        init_params: PyTree,
+        stored: EnsembleState | None,
+        collected: Collected,
+        bar: tqdm,
+    ) -> None:
+        deadline = time.monotonic() + (settings.max_seconds or math.inf)
+        if not is_prng_key(rng_key):
+            raise TypeError(
+                f"`rng_key` must be one JAX key, like `jax.random.key(0)`, but it is {rng_key!r}."
+            )
+        self.kernel, self.settings, self.arguments = kernel, settings, arguments
+        self.rng_key, self._stored = rng_key, stored
+        self.num_ensembles = count = settings.ensembles(kernel.default_num_ensembles)
+        if stored is not None and np.shape(stored.ensemble.iteration) != (count,):
+            raise ValueError(
+                f"`post_warmup_state` must come from a `cbsample.MCMC` with {count} "
+                "ensemble(s). Set it to None to warm up again."
+            )
+        chain_shape: Any = () if settings.num_chains in (None, 1) else (settings.num_chains,)
+        if stored is not None and init_params is None and kernel.model is None:
+            init_params, chain_shape = stored.z, np.shape(stored.i)
+        self._init_params, self._chain_shape = init_params, chain_shape
+        asked = (settings.num_chains or count) // count
+        self.problem = kernel.bind(*arguments, init_params, len(chain_shape), asked)
+        target = self.problem.target
+        method = kernel.method(target)
+        self._size = kernel.ensemble_size(method, target.layout.size, asked)
+        num_chains = settings.chains_per_ensemble(count, self._size, kernel.stops_on_objective)
+        self._start_keys, keys, self.spare_key = _derive_keys(rng_key, count)
+        self.run = Run(method, target, keys, num_chains, collected, bar, deadline)
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        start = self.kernel.start_of(self.problem, self._init_params, self._chain_shape)
+        if self._init_params is not None and self._chain_shape:
+            return list(map(jax.device_put, np.split(np.asarray(start), self.num_ensembles)))
+        return [start] * self.num_ensembles
+
+    def begin(self, index: int, attempt: int) -> Ensemble:
+        method, limit = self.run.method, self.settings.num_warmup
+        if limit is None:
+            limit = method.patience(self.problem.target.layout.size)
+        key, start = self._start_keys[index][attempt], self.starts[index]
+        return self.kernel.start_ensemble(key, method, self.problem, start, limit, self._size)
+
+    def watching(self) -> AbstractContextManager:
+        return watching(self.run.target.simulators, self.run.failures)
+
+    def _start(self, budget: int) -> None:
+        run, thinning = self.run, self.settings.thinning
+        if self._stored is not None and run.resume(self._stored.ensemble, self._size, thinning):
+            if run.is_warming_up:
+                run.progress = run.progress.back_in_warmup(thinning)
+            return
+        needed = 2 * self.num_ensembles * self._size
+        if budget < needed:
+            raise ValueError(
+                f"`max_evaluations` is {self.settings.max_evaluations}, but starting the ensembles "
+                f"and taking a few steps needs {2 * needed}. Raise it, or lower `num_particles`."
+            )
+        run.progress = Progress([self.begin(i, 0) for i in range(self.num_ensembles)], thinning)
+        run.commit(run.ensembles)
+
+    @property
+    def is_short_of_warmup(self) -> bool:
+        ended = self.run.progress.warmed_up
+        return ended is not None and min(ended.iterations) < (self.settings.num_warmup or 0)
+
+    def warm_up(self) -> None:
+        """Go on from the run's progress or the stored state, or else from new ensembles."""
+        run, settings = self.run, self.settings
+        budget = settings.warmup_budget(run.method.default_budget(self._size))
+        if not run.ensembles:
+            self._start(budget)
+        if (ended := run.progress.warmed_up) is not None:
+            if budget <= ended.budget or not (run.is_warming_up or self.is_short_of_warmup):
+                return
+            run.progress = run.progress.back_in_warmup(settings.thinning)
+        limit, tunes = budget + run.inherited, run.is_warming_up or not run.inherited
+        run.warm_up(limit)
+        if settings.num_warmup is not None:
+            run.skip_to(settings.num_warmup, limit)
+        elif tunes:
+            run.restart_lost(self.begin, limit)
+        run.update(warmed_up=WarmedUp(run.iterations, run.num_evaluations, budget))
+
+    def sample(self) -> list[str]:
+        """Draw, and say what has not converged."""
+        run, settings = self.run, self.settings
+        assert run.progress.warmed_up is not None
+        spent, default = (
+            run.progress.warmed_up.num_evaluations,
+            run.method.default_budget(self._size),
+        )
+        budget = spent + settings.sampling_budget(default, spent - run.inherited)
+        run.bar.set_description_str("sample", refresh=False)
+        run.bar.unit = "draw"
+        run.bar.reset()
+        num_draws = settings.num_samples and settings.num_samples // run.progress.thinning
+        if self.kernel.stops_on_objective:
+            return draw_ensembles(run, num_draws, budget)
+        if num_draws is None:
+            return draw_until_converged(run, settings.target_ess, budget)
+        return draw_exactly(run, num_draws, budget)
+
+
+@partial(jax.jit, static_argnums=1)
+def _derive_keys(rng_key: Array, num_ensembles: int) -> tuple[list, list[Array], Array]:
+    """Each ensemble's keys for starting, its key for stepping, and a key for a later run."""
+    *rows, spare = jax.random.split(as_typed_key(rng_key), (num_ensembles + 1, 1 + MAX_STARTS))
+    return [list(row[1:]) for row in rows], [row[0] for row in rows], spare[0]
