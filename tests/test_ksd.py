@@ -14,16 +14,15 @@ from scipy import stats
 from cbsample import KSDMFLD, ConvergenceWarning, get_particles, ksd
 from cbsample.diagnostics.convergence import compare_ensembles
 from cbsample.functionals.likeness import Moments, moment_mismatch
-from tests.helpers import KEY, Z_LIMIT, Y, chains, driver, fit, model, stock
-
-# The error of a mean from the survey's effective draws and from the temperature, in sds.
-ERROR = (1 / (0.75 * 256 * 128) + 0.005 / (6 * 128)) ** 0.5
+from tests.helpers import KEY, Z_LIMIT, Y, assert_moments, chains, driver, fit, model, stock
 
 
 def assert_close(points, truth):
+    # The error of a mean from the survey's effective draws and from the temperature, in sds.
+    error = ((1 / (0.75 * 256) + 0.005 / 6) / len(points)) ** 0.5
     mean, variance, excess = truth.stats("mvk")
-    assert np.all(np.abs(points.mean(axis=0) - mean) < Z_LIMIT * ERROR * variance**0.5)
-    assert np.all(np.abs(points.var(axis=0) / variance - 1) < Z_LIMIT * ERROR * (excess + 2) ** 0.5)
+    assert np.all(np.abs(points.mean(axis=0) - mean) < Z_LIMIT * error * variance**0.5)
+    assert np.all(np.abs(points.var(axis=0) / variance - 1) < Z_LIMIT * error * (excess + 2) ** 0.5)
 
 
 def assert_particles(particles, y=Y):
@@ -40,7 +39,13 @@ def test_defaults_beat_random_draws_and_a_refit_compiles_nothing(compilations):
     # The shape is right too, and not only the two moments.
     assert stats.kstest(particles["rate"], stats.gamma(5, scale=0.5).cdf).statistic < 0.08
 
+    # Each draw is a fitted ensemble, in which a particle soon forgets its place.
     compilations.clear()
+    paths = chains(fit(KSDMFLD(model), Y, num_samples=12))
+    for draw in range(12):
+        assert_particles({site: values[:128, draw] for site, values in paths.items()})
+    assert abs(stats.spearmanr(*paths["rate"][:, [0, -1]].T).statistic) < Z_LIMIT / 256**0.5
+
     mcmc.warmup(KEY, Y + 3)
     mcmc.run(KEY, Y + 100)
     assert_particles(mcmc.get_particles(), Y + 100)
@@ -101,16 +106,20 @@ def test_a_potential_fn_and_the_users_kernel():
 
 @pytest.mark.integration
 def test_stock_mcmc_with_one_chain_and_resuming():
-    mcmc = stock(KSDMFLD(model), num_warmup=150, num_samples=100, jit_model_args=True)
+    mcmc = stock(
+        KSDMFLD(model, num_particles=32), num_warmup=100, num_samples=800, jit_model_args=True
+    )
     mcmc.progress_bar = True  # so that later runs reuse the compiled step
     mcmc.run(KEY, Y, extra_fields=("objective", "settled"))
     assert_particles(get_particles(mcmc))
     assert chains(mcmc)["rate"][0, -1] == pytest.approx(get_particles(mcmc)["rate"][0])
+    assert_moments(chains(mcmc)["rate"], 2.5, 5**0.5 / 2)
+    assert_moments(chains(mcmc)["mu"], np.sum(Y) / 5.01, 5.01**-0.5)
     assert mcmc.get_extra_fields()["settled"].all()
-    assert az.from_numpyro(mcmc).posterior["mu"].shape == (1, 100)
+    assert az.from_numpyro(mcmc).posterior["mu"].shape == (1, 800)
     assert_particles(get_particles(pickle.loads(pickle.dumps(mcmc))))
 
-    mcmc.post_warmup_state = mcmc.last_state
+    mcmc.post_warmup_state, mcmc.num_samples = mcmc.last_state, 100
     with pytest.warns(ConvergenceWarning, match="data or the model changed|before the ensemble"):
         mcmc.run(KEY, Y + 1, extra_fields=("objective", "settled"))
         jax.block_until_ready(mcmc.last_state)

@@ -1,7 +1,7 @@
 """KSD-MFLD: an exact warm-up, an exact survey of the moments, and then the descent."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,13 @@ _STEP_LENGTHS = 16, 64
 _PROBE_EVERY = 8
 _FALLING_FRICTION, _MIXING_FRICTION = 5.0, 1.5
 _FEWEST_STEPS = 5
+_STEPS_BETWEEN_STIRS, _STIRRING_DRAWS, _MOST_STEPS_AFTER_STIR = 4, 3, 16
 
 
 class Descent(NamedTuple):
     steps: Array
     settled: Array
+    level_steps: Array  # since it settled
     discrepancy: Array
     motion: underdamped.Motion
     stiffness: stiffness.Stiffness
@@ -69,8 +71,10 @@ class SteinLangevin(Method):
         return max(num_particles, 128) * 200_000
 
     def max_cost(self, warmup: SteinState, tuning: bool) -> Array:
-        descending = 2 * (_STEP_LENGTHS[1] + _STEP_LENGTHS[1] // _PROBE_EVERY) + 1
+        descending: Any = 2 * (_STEP_LENGTHS[1] + _STEP_LENGTHS[1] // _PROBE_EVERY) + 1
         surveying = _SURVEY_DRAWS * langevin.max_kinetic_cost(warmup.exact.tuning)
+        if not tuning:  # a stir costs less than a survey's step
+            descending = _MOST_STEPS_AFTER_STIR * descending + surveying
         cost = jnp.where(warmup.surveyed, descending, jnp.maximum(surveying, descending))
         return jnp.where(tuning & ~warmup.exact.settled, warmup.exact.tuning.num_steps(), cost)
 
@@ -100,6 +104,7 @@ class SteinLangevin(Method):
             descent=Descent(
                 steps=jnp.int32(0),
                 settled=jnp.array(False),
+                level_steps=jnp.int32(0),
                 discrepancy=jnp.array(jnp.nan),
                 motion=underdamped.at_rest(particles),
                 stiffness=stiffness.guess(frequency, particles),
@@ -119,11 +124,13 @@ class SteinLangevin(Method):
             return moved, warmup._replace(exact=exact), info
 
         progress = when(~warmup.exact.settled, tune, (particles, warmup, StepInfo.idle(particles)))
-        return when(
-            warmup.exact.settled,
-            lambda _: self.step(key, target, particles, warmup, iteration),
+        progress = when(
+            warmup.exact.settled & ~warmup.surveyed,
+            lambda p: self._survey(key, target, *p[:2]),
             progress,
         )
+        descends = warmup.exact.settled & warmup.surveyed
+        return when(descends, lambda p: self._descend(key, target, *p[:2]), progress)
 
     def step(
         self,
@@ -136,7 +143,37 @@ class SteinLangevin(Method):
         """If warm-up ended early, its later phases go on here. Their draws are no worse."""
         progress = particles, warmup, StepInfo.idle(particles)
         progress = when(~warmup.surveyed, lambda p: self._survey(key, target, *p[:2]), progress)
-        return when(warmup.surveyed, lambda p: self._descend(key, target, *p[:2]), progress)
+        stirs = warmup.surveyed & (warmup.descent.level_steps >= _STEPS_BETWEEN_STIRS)
+        progress = when(stirs, lambda p: self._stir(key, target, *p[:2]), progress)
+
+        def descend(carry: tuple[Array, Progress]) -> tuple[Array, Progress]:
+            moved, state, info = carry[1]
+            step_key = jax.random.fold_in(key, _STIRRING_DRAWS + state.descent.steps)
+            moved, state, more = self._descend(step_key, target, moved, state)
+            again = stirs & ~state.descent.settled & (state.descent.steps < _MOST_STEPS_AFTER_STIR)
+            return again, (moved, state, more._replace(cost=info.cost + more.cost))
+
+        moved, state, info = lax.while_loop(lambda c: c[0], descend, (warmup.surveyed, progress))[1]
+        descent = state.descent._replace(settled=state.descent.settled | stirs)
+        return moved, state._replace(descent=descent), info
+
+    def _stir(
+        self, key: Array, target: SmoothTarget, particles: Particles, state: SteinState
+    ) -> Progress:
+        """Exact steps, to descend from again.
+
+        In a fitted ensemble the particles hem each other in, so a path would miss the tails.
+        """
+
+        def draw(index: Array, carry: tuple[Particles, Array]) -> tuple[Particles, Array]:
+            step_key, tuning = jax.random.fold_in(key, index), state.exact.tuning
+            moved, info = langevin.kinetic_step(step_key, target.evaluate, carry[0], tuning)
+            return moved, carry[1] + info.cost
+
+        start = target.evaluate(particles.position), jnp.int32(1)
+        moved, cost = lax.fori_loop(0, _STIRRING_DRAWS, draw, start)
+        state = state._replace(descent=self._begin(target, moved, state.exact).descent)
+        return moved, state, StepInfo.idle(particles)._replace(cost=cost)
 
     def _survey(
         self, key: Array, target: SmoothTarget, particles: Particles, state: SteinState
@@ -196,7 +233,8 @@ class SteinLangevin(Method):
         discrepancy = measure(moved.position)
         cool = jnp.mean(motion.velocity**2) < 1.03 + 2 * (2 / motion.velocity.size) ** 0.5
         level = cool & (discrepancy > 0.97 * descent.discrepancy) & (descent.steps >= _FEWEST_STEPS)
-        descent = Descent(descent.steps + 1, descent.settled | level, discrepancy, motion, probed)
+        settled, level_steps = descent.settled | level, descent.level_steps + descent.settled
+        descent = Descent(descent.steps + 1, settled, level_steps, discrepancy, motion, probed)
         # A gradient and a Hessian-vector product count as two evaluations.
         info = StepInfo.idle(particles)._replace(cost=2 * stretches * (_PROBE_EVERY + 1) + 1)
         return moved, state._replace(descent=descent), info
