@@ -11,7 +11,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-from cbsample import CBS, MFLD
+from cbsample import CBS, MFLD, blackbox
+from tests import simulated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -20,6 +21,22 @@ settings.load_profile("seeded")
 @pytest.fixture(params=[CBS, MFLD])
 def kernel(request):
     return request.param
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Puts a function and options behind the black box of `simulated.model`, and returns its log.
+
+    A new black box would compile the sampler again in each test.
+    """
+
+    def replace(function=simulated.solve, **options):
+        new = blackbox(function, 2, **options)._simulator
+        for name in ("function", "pool", "vectorized", "logs", "num_calls"):
+            monkeypatch.setattr(simulated.BOX._simulator, name, getattr(new, name))
+        return simulated.BOX
+
+    return replace
 
 
 @pytest.fixture

@@ -225,8 +225,8 @@ def test_float32_that_cannot_resolve_the_potential_names_the_fix():
 
 def test_import_is_light_and_changes_no_setting():
     script = (
-        "import sys, jax, numpyro; before = dict(jax.config.values); import cbsample;"
+        "import sys, jax, numpyro; before = dict(jax.config.values); from cbsample import *;"
         "assert jax.config.values == before;"
-        "assert not {'arviz', 'arviz_stats', 'matplotlib'} & set(sys.modules)"
+        "assert not {'arviz', 'distributed', 'matplotlib'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,75 @@
+"""The surrogate saves calls, and can never change the posterior."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from cbsample.adaptation import regression
+from cbsample.dynamics.consensus import Consensus, Proposal
+from cbsample.dynamics.surrogate import delayed_step
+from cbsample.particles import Known, Particles
+from tests.test_exactness import FALSE_ALARM, NUM_DRAWS, smallest_p_value, take_steps
+
+LAW = stats.gumbel_r(0, [1, 2])
+FRAME = Proposal(Consensus(jnp.ones(2), 1.5 * jnp.eye(2)), 0.9, jnp.array(6.0), 2.0)
+
+
+def evaluate(position):
+    z = position / jnp.array([1, 2])
+    return Particles(position, jnp.nan_to_num(jnp.sum(z + jnp.exp(-z), axis=1), nan=jnp.inf))
+
+
+def inspect(position):
+    return Known(jnp.sum(position**2, axis=1) / 200, jnp.exp(position / 4))
+
+
+@jax.jit
+def fit(points, frame=FRAME):
+    return regression.fit_surrogate(regression.Archive.of(points, 256), inspect, points, frame)
+
+
+def test_delayed_acceptance_is_exact_with_a_wrong_surrogate_and_its_test_is_needed():
+    start = evaluate(jnp.asarray(LAW.rvs((NUM_DRAWS, 2), random_state=0), float))
+    points = start.take(slice(200))
+    wrong = fit(points._replace(potential=evaluate(1.5 * points.position - 1).potential))
+
+    def p_value(result):
+        def step(key, particles):
+            return delayed_step(key, evaluate, inspect, particles, FRAME, wrong, 3)[0], None
+
+        end = take_steps(step, start)[0]
+        assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.7
+        if result == "untested":
+            proposed = delayed_step(jax.random.key(0), evaluate, inspect, end, FRAME, wrong, 3)[1]
+            end = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), proposed, end)
+        return smallest_p_value(LAW.cdf(end.position))
+
+    assert p_value("tested") > FALSE_ALARM
+    assert p_value("untested") < FALSE_ALARM
+
+
+@given(st.integers(0, 2**32 - 1), st.booleans(), st.floats(-1e3, 1e3))
+def test_a_quadratic_likelihood_is_recovered_in_either_coordinates(seed, is_natural, constant):
+    rng = np.random.default_rng(seed)
+    factor, position = rng.uniform(-0.5, 0.5, (2, 2)) + np.eye(2), rng.normal(1, 1, (200, 2))
+    prior, natural = inspect(position)
+    centred = 3 * (natural - 1.3) if is_natural else position - 1
+    potential = constant + prior + np.sum((centred @ factor) ** 2, axis=1) / 2
+    failed = rng.random(200) < 0.2
+    surrogate = fit(Particles(position, jnp.where(failed, jnp.inf, potential)))
+    assert surrogate.is_fitted
+    assert surrogate.is_natural == is_natural
+    assert np.median(np.abs(surrogate.estimate(inspect, position) - potential)) < 0.01
+
+
+@pytest.mark.parametrize("distance", [10.0, 1e4, 1e15])
+def test_the_surrogate_has_no_false_peak_far_away(distance):
+    surrogate = fit(evaluate(jnp.asarray(LAW.rvs((200, 2), random_state=0), float)))
+    ring = distance * np.random.default_rng(0).normal(size=(100, 2)) + 30
+    centre = surrogate.estimate(inspect, jnp.zeros((1, 2)))
+    far = np.linalg.norm(ring, axis=1) > 20
+    assert np.all(surrogate.estimate(inspect, ring)[far] > centre)
