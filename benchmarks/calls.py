@@ -5,6 +5,7 @@ Each result is kept in the cache, so an interrupted comparison goes on where it 
 
 import argparse
 import json
+import sys
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -37,7 +38,11 @@ SAMPLERS = {"CBS": run_cbs, **PEERS}
 def measure(title, simulator, name, seed, options):
     kept = options.cache / f"calls-{title}-{name}-{seed}.json"
     if name == "CBS" or not kept.exists():
-        result = SAMPLERS[name](simulator, seed, options.cap)
+        try:
+            result = SAMPLERS[name](simulator, seed, options.cap)
+        except np.linalg.LinAlgError as error:
+            print(f"{name} raised on {title}: {error!r}", file=sys.stderr)
+            return [np.nan, False, np.nan, np.nan]
         errors = [float(error) for error in simulator.errors(result.rows)]
         kept.write_text(json.dumps([result.calls, bool(result.complete), *errors]))
     return json.loads(kept.read_text())
@@ -84,7 +89,7 @@ def main():
             )
             runs = np.array([measure(title, simulator, name, seed, options) for seed in seeds])
             right = sum(is_right(*errors) for errors in runs[:, 2:])
-            calls = geometric_mean(runs[:, 0])
+            calls = np.exp(np.log(runs[:, 0]).mean())
             if right == len(runs):
                 costs.setdefault(title, {})[name] = calls
             print_cells(

@@ -1,9 +1,10 @@
 """Checkpoints and the time limit: nothing is lost, and nothing is resumed that does not fit."""
 
 import itertools
-import json
+import multiprocessing
 import resource
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -18,8 +19,9 @@ import numpy as np
 import pytest
 
 from cbsample import CBS, KSDMFLD, MFLD, CheckpointError, ConvergenceWarning
+from cbsample.driver.checkpoints.checkpoint import Checkpoint
 from cbsample.driver.checkpoints.store import Store
-from tests import simulated
+from tests import simulated, victim
 from tests.helpers import KEY, Y, assert_posterior, chains, driver, fit, model
 from tests.simulated import assert_same_draws
 
@@ -42,14 +44,31 @@ def stop_after(monkeypatch):
     return set_clock
 
 
-def test_runs_killed_at_random_moments_resume_to_the_same_draws(tmp_path):
-    command = [sys.executable, "-m", "tests.kill_runs", str(tmp_path)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kills = json.loads(done.stdout)
-    assert len(kills) == 20
-    assert 0 < sum(kill["in_write"] for kill in kills) < 20
-    assert min(kill["share_left"] for kill in kills) < 0.6
+def test_runs_killed_at_random_moments_resume_to_the_same_draws(tmp_path, monkeypatch):
+    whole, rng = victim.run(None), np.random.default_rng(0)
+    processes = multiprocessing.get_context("forkserver")  # so that they import once
+    processes.set_forkserver_preload(["cbsample.driver.mcmc", "cbsample.kernels.cbs"])
+    in_write, restored, restore = [], [], Checkpoint.restore
+
+    def note_what_is_restored(checkpoint):
+        restore(checkpoint)
+        restored.append(checkpoint._run.progress)
+
+    monkeypatch.setattr(Checkpoint, "restore", note_what_is_restored)
+    for number in range(20):
+        path = tmp_path / f"run{number}"
+        moment = rng.integers(1, 2 * whole.num_warmup), rng.uniform(0, 0.004 * (1 + number % 2))
+        process = processes.Process(target=victim.run_until_killed, args=(path, *moment))
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        in_write.append(path.with_suffix(".writing").exists())
+        resumed = victim.run(path)
+        assert_same_draws(whole, resumed)
+        assert resumed.num_evaluations == whole.num_evaluations
+    assert 0 < sum(in_write) < 20
+    assert any(progress.num_draws for progress in restored)
+    assert any(progress.ensembles and not progress.warmed_up for progress in restored)
 
 
 @pytest.mark.parametrize(

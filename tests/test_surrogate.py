@@ -11,8 +11,9 @@ from scipy import stats
 from cbsample.adaptation import regression
 from cbsample.dynamics.consensus import Consensus, Proposal
 from cbsample.dynamics.surrogate import delayed_step
-from cbsample.particles import Known, Particles
-from tests.test_exactness import FALSE_ALARM, NUM_DRAWS, smallest_p_value, take_steps
+from cbsample.particles import Known, Particles, select
+from tests.helpers import KEY
+from tests.test_exactness import FALSE_ALARM, NUM_DRAWS, smallest_p_value
 
 LAW = stats.gumbel_r(0, [1, 2])
 FRAME = Proposal(Consensus(jnp.ones(2), 1.5 * jnp.eye(2)), 0.9, jnp.array(6.0), 2.0)
@@ -37,19 +38,31 @@ def test_delayed_acceptance_is_exact_with_a_wrong_surrogate_and_its_test_is_need
     points = start.take(slice(200))
     wrong = fit(points._replace(potential=evaluate(1.5 * points.position - 1).potential))
 
-    def p_value(result):
-        def step(key, particles):
-            return delayed_step(key, evaluate, inspect, particles, FRAME, wrong, 3)[0], None
+    @jax.jit
+    def step(key, particles):
+        moved, proposed, *_ = delayed_step(key, evaluate, inspect, particles, FRAME, wrong, 3)
+        return moved, select(jnp.isfinite(proposed.potential), proposed, particles)
 
-        end = take_steps(step, start)[0]
-        assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.7
-        if result == "untested":
-            proposed = delayed_step(jax.random.key(0), evaluate, inspect, end, FRAME, wrong, 3)[1]
-            end = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), proposed, end)
-        return smallest_p_value(LAW.cdf(end.position))
+    end = start
+    for key in jax.random.split(KEY, 10):
+        end, untested = step(key, end)
+    assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.7
+    assert smallest_p_value(LAW.cdf(end.position)) > FALSE_ALARM
+    assert smallest_p_value(LAW.cdf(untested.position).clip(1e-9, 1 - 1e-9)) < FALSE_ALARM
 
-    assert p_value("tested") > FALSE_ALARM
-    assert p_value("untested") < FALSE_ALARM
+
+def test_a_chain_comes_back_from_a_plateau_that_the_surrogate_never_saw():
+    def plateau(position):
+        potential = jnp.minimum(position[:, 0] ** 2 / 2, 7) + position[:, 1] ** 2 / 2
+        return Particles(position, potential + position[:, 0] ** 2 / 200)
+
+    frame = Proposal(Consensus(jnp.zeros(2), jnp.eye(2)), 1.0, jnp.array(10.0), 16.0)
+    surrogate = fit(plateau(jax.random.normal(KEY, (200, 2))), frame)
+    step = jax.jit(lambda key, p: delayed_step(key, plateau, inspect, p, frame, surrogate, 6)[0])
+    particles = plateau(jnp.tile(jnp.array([8.0, 0.0]), (1000, 1)))
+    for key in jax.random.split(KEY, 30):
+        particles = step(key, particles)
+    assert np.mean(np.abs(particles.position[:, 0]) < 4) > 0.5
 
 
 @given(st.integers(0, 2**32 - 1), st.booleans(), st.floats(-1e3, 1e3))

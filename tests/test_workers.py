@@ -18,8 +18,9 @@ import psutil
 import pytest
 
 from cbsample import CBS, ConvergenceWarning, blackbox
-from tests.helpers import KEY, driver, fit
-from tests.simulated import assert_posterior, assert_same_draws, model
+from cbsample.diagnostics.convergence import assess
+from tests.helpers import KEY, chains, driver, fit
+from tests.simulated import assert_same_draws, model
 
 POINTS = np.arange(6.0)
 TIMEOUT = 1.0
@@ -113,9 +114,11 @@ def test_waiting_in_an_executors_queue_is_no_timeout():
 
 
 def test_an_executor_that_cannot_recover_says_what_can():
-    with loky.ProcessPoolExecutor(1) as executor:
-        with pytest.raises(BrokenExecutor, match="Pass `num_workers=`"):
-            blackbox(lambda x: os._exit(1), executor=executor)(1.0)
+    with (
+        loky.ProcessPoolExecutor(1) as executor,
+        pytest.raises(BrokenExecutor, match="Pass `num_workers=`"),
+    ):
+        blackbox(lambda x: os._exit(1), executor=executor)(1.0)
 
 
 def test_a_function_that_cannot_be_sent_says_so():
@@ -172,13 +175,12 @@ def test_ctrl_c_keeps_the_draws_and_ends_the_calls(simulate, options, tmp_path, 
         (tmp_path / "now").touch()
         return assess(*arguments)._replace(problems=["unfinished"])
 
-    from cbsample.driver.stopping import assess
-
+    whole = fit(CBS(model), target_ess=500, num_chains=4)
     monkeypatch.setattr("cbsample.driver.stopping.assess", interrupt_after_this_look)
     box = simulate(simulator, **options)
     mcmc = driver(CBS(model), target_ess=500, num_chains=4)
     with pytest.warns(ConvergenceWarning, match="Ctrl-C stopped the run after 150 draws"):
         mcmc.run(KEY)
-    assert_posterior(mcmc)
+    np.testing.assert_array_equal(chains(mcmc)["x"], chains(whole)["x"][:, :150])
     assert box.num_failures == 0
     np.testing.assert_array_equal(box(np.zeros(2)), [1, 0])

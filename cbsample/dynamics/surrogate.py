@@ -19,7 +19,7 @@ from cbsample.dynamics.metric import matmul
 from cbsample.particles import Evaluate, Inspect, Particles, StepInfo, select
 
 _MAX_CUBIC_DIMENSION = 12
-_PLAIN_STEP_PROBS = 0.02, 0.4
+_PLAIN_STEP_PROBS = 0.15, 0.4  # the lower one bounds how fast a chain can come back from a tail
 _LARGE_ERROR = 3.0
 
 
@@ -79,6 +79,17 @@ def _plain_step_prob(surrogate: Surrogate, excess: Array) -> Array:
     return jnp.where(surrogate.is_fitted, prob, 1)
 
 
+def _with_heavier_tails(proposal: Proposal) -> Proposal:
+    """The way back from a tail that warm-up never saw, and that the surrogate knows nothing of."""
+    dimension = proposal.consensus.mean.size
+    # In many dimensions, very heavy tails would only be refused.
+    freedom = jnp.minimum(proposal.degrees_of_freedom, dimension)
+    heavy = proposal._replace(degrees_of_freedom=freedom)
+    typical = jnp.ones((1, dimension))
+    old, new = (consensus.student_potential(p, typical)[0] for p in (proposal, heavy))
+    return heavy._replace(heavy_log_weight=proposal.heavy_log_weight + new - old)
+
+
 def delayed_step(
     key: Array,
     evaluate: Evaluate,
@@ -101,7 +112,8 @@ def delayed_step(
     inner_key, plain_key, choice_key = jax.random.split(key, 3)
     start = guess(particles.position)
     end, inner_rate = lax.fori_loop(0, num_inner, inner_step, (start, jnp.zeros(())))
-    plain_move = consensus.propose(plain_key, particles, proposal)
+    fallback = select(surrogate.is_fitted, _with_heavier_tails(proposal), proposal)
+    plain_move = consensus.propose(plain_key, particles, fallback)
 
     excess = start.potential - particles.potential
     plain_prob = _plain_step_prob(surrogate, excess)
@@ -114,7 +126,7 @@ def delayed_step(
     back_prob = _plain_step_prob(surrogate, new_excess)
     log_ratio = jnp.where(
         plain,
-        consensus.log_ratio(proposal, plain_move, proposed) + jnp.log(back_prob / plain_prob),
+        consensus.log_ratio(fallback, plain_move, proposed) + jnp.log(back_prob / plain_prob),
         new_excess - excess + jnp.log((1 - back_prob) / (1 - plain_prob)),
     )
     moved, info = consensus.accept(particles, proposed, log_ratio, plain_move.uniform)

@@ -17,7 +17,8 @@ class CBS(EnsembleKernel):
     """Consensus-based sampling. It never differentiates the model.
 
     By default the consensus step is a Metropolis proposal, so the draws are exact, and warm-up
-    chooses every setting.
+    chooses every setting. If the model calls a `blackbox`, a surrogate screens the proposals, which
+    saves calls and keeps the draws exact.
 
     :param model: a NumPyro model.
     :param potential_fn: instead of `model`, minus the log density of a pytree of real arrays.

@@ -41,9 +41,8 @@ Progress = tuple[Particles, SurrogateState, StepInfo]
 @dataclass(frozen=True)
 class SurrogateConsensus(AdjustedConsensus):
     def default_num_particles(self, dimension: int) -> int:
-        return 16 * (
-            1 if dimension < 4 else max(2, dimension // 4)
-        )  # a multiple of the usual counts of workers
+        # A multiple of the usual counts of workers.
+        return 16 if dimension < 4 else 16 * max(2, dimension // 4)
 
     def log_volume(self, warmup: SurrogateState) -> Array:
         return super().log_volume(warmup.tuning)

@@ -31,7 +31,7 @@ class Simulator:
         self.function, self.vectorized, self.pool = function, vectorized, pool
         self.output_tree: Any = jax.tree.structure(shapes)
         self.shapes: list[tuple[int, ...]] = [leaf.shape for leaf in jax.tree.leaves(shapes)]
-        self._is_one_array = self.output_tree == jax.tree.structure(0)
+        self._is_one_array = isinstance(shapes, jax.ShapeDtypeStruct)
         self.num_calls = 0
         self.logs = [FailureLog()]  # its own, and then those of the runs in progress
         self.may_have_changed = True
