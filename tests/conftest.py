@@ -1,5 +1,6 @@
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 # Two devices make `chain_method="parallel"` real. The rest trades run time for compile time.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
@@ -18,6 +19,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    """Compiled code takes memory maps, and at Linux's limit of 65,530 XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(params=[CBS, MFLD])
 def kernel(request):
     return request.param
@@ -32,7 +41,7 @@ def simulate(monkeypatch):
 
     def replace(function=simulated.solve, **options):
         new = blackbox(function, 2, **options)._simulator
-        for name in ("function", "pool", "vectorized", "logs", "num_calls"):
+        for name in ("function", "pool", "vectorized", "logs", "num_calls", "failures_in_a_row"):
             monkeypatch.setattr(simulated.BOX._simulator, name, getattr(new, name))
         return simulated.BOX
 

@@ -1,5 +1,6 @@
 """A skewed posterior behind a black box, with its moments by quadrature."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -37,5 +38,4 @@ def assert_posterior(mcmc, allowed=lambda x: True):
 
 
 def assert_same_draws(first, second):
-    for site, values in chains(first).items():
-        np.testing.assert_array_equal(values, chains(second)[site])
+    jax.tree.map(np.testing.assert_array_equal, chains(first), chains(second))

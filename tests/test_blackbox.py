@@ -50,20 +50,39 @@ def test_arguments_and_outputs_are_pytrees_of_plain_numpy():
     assert set(seen) == {(np.ndarray, np.dtype(float), np.dtype(float), "stiff", 2)}
 
 
-def test_a_vectorized_failure_affects_its_own_rows():
+def test_a_function_may_reuse_its_output_array():
+    buffer = np.zeros(1)
+    box = blackbox(lambda x: np.multiply(x, 2, out=buffer), 1)
+    np.testing.assert_array_equal(jax.vmap(box)(jnp.arange(4.0))[:, 0], [0, 2, 4, 6])
+
+
+def test_arguments_that_would_change_on_the_way_are_refused():
+    box = blackbox(lambda x: 0.0)
+    with pytest.raises(ValueError, match="overflow int32"):
+        box(np.array([1_700_000_000_000]))
+    with pytest.raises(TypeError, match=r"cannot take a set.*functools\.partial"):
+        box({1, 2})
+
+
+@pytest.mark.parametrize("cause", ["exception", "nan"])
+def test_a_vectorized_failure_affects_its_own_rows(cause):
     batches = []
 
     def function(x):
         batches.append(len(x))
         if np.any(x == 5):
-            raise ValueError("five")
+            return np.nan if cause == "nan" else 1 / 0
         return np.where(x == 2, np.nan, -x)
 
     box = blackbox(function, vectorized=True)
     found = jax.vmap(box)(jnp.arange(8.0))
     np.testing.assert_array_equal(found, [0, -1, np.nan, -3, -4, np.nan, -6, -7])
     assert batches[0] == 8
-    assert [(f.cause, f.args[0].item()) for f in box.failures] == [("nan", 2), ("exception", 5)]
+    assert [(f.cause, f.args[0].item()) for f in box.failures] == [("nan", 2), (cause, 5)]
+
+
+def halve_until_small(x):
+    return jax.lax.while_loop(lambda x: ~(x < 0.1), lambda x: x / 2, x)
 
 
 def inside_scan(box, x):
@@ -79,6 +98,7 @@ def inside_scan(box, x):
         (lambda box, x: jax.jit(lambda x: jnp.sum(box(x) - jnp.log(x)) / 2)(x), [1, 3]),
         (lambda box, x: jax.lax.cond(x < 0, lambda: jnp.inf, lambda: box(x)), [1, 3]),
         (lambda box, x: inside_scan(box, x) - jnp.log(x), [1, 3, 1]),
+        (lambda box, x: halve_until_small(box(x)) - jnp.log(x) + halve_until_small(x), [1, 3]),
         # An infinite term need not make the whole infinite.
         (lambda box, x: jnp.exp(box(x) - jnp.where(x < 0, jnp.inf, 0)), [-1, 1, 3]),
     ],
@@ -92,6 +112,24 @@ def test_no_call_where_the_prior_is_zero_and_a_failure_cannot_be_hidden(potentia
     assert seen == calls
     assert np.isfinite(found.potential).tolist() == [-1 in calls, True, False, False]
     assert found.outcome[1:].tolist() == [Outcome.RETURNED, Outcome.FAILED, Outcome.SKIPPED]
+
+
+@pytest.mark.integration
+def test_deterministic_sites_cost_one_call_and_never_change_the_posterior():
+    box, forecast = blackbox(np.square), blackbox(lambda x: np.nan if x > 0 else x)
+
+    def mixture():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.deterministic("forecast", forecast(x))
+        square = numpyro.deterministic("square", box(x))
+        numpyro.sample("y", dist.Normal(square + numpyro.sample("k", dist.Bernoulli(0.5))), obs=1)
+
+    target = CBS(mixture).bind((), {}, None, 0).target
+    found = jax.jit(type(target).evaluate)(target, jnp.array([[-2.0], [2]]))
+    assert found.potential[0] == found.potential[1] < np.inf
+    np.testing.assert_array_equal(found.sites["square"], [4, 4])
+    np.testing.assert_array_equal(found.sites["forecast"], [-2, np.nan])
+    assert box.num_calls == forecast.num_calls == 2
 
 
 @pytest.mark.integration

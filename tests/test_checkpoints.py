@@ -113,6 +113,33 @@ def test_a_finished_run_reopens_and_extends(simulate, path):
     np.testing.assert_array_equal(longer[:, : first.num_samples], chains(first)["x"])
 
 
+def test_an_outage_stops_the_run_and_spoils_nothing(simulate, path):
+    whole = fit(CBS(simulated.model))
+    last = whole.num_evaluations // 2
+    box = simulate(lambda x: simulated.solve(x) if box.num_calls < last else 1 / 0)
+    with pytest.raises(RuntimeError, match=r"stopped working(.|\n)*ZeroDivisionError"):
+        fit(CBS(simulated.model), checkpoint=path)
+    simulate()
+    simulated.assert_posterior(fit(CBS(simulated.model), checkpoint=path))
+
+
+def test_chance_failures_neither_lock_a_checkpoint_nor_hide_an_edit(simulate, path):
+    seen = set()
+
+    def fails_when_called_again(x):
+        is_new = x.tobytes() not in seen
+        seen.add(x.tobytes())
+        return simulated.solve(x) if is_new else np.nan
+
+    simulate(fails_when_called_again)
+    with pytest.warns(ConvergenceWarning, match="not deterministic"):
+        first = fit(CBS(simulated.model), checkpoint=path)
+        simulate()
+        assert_same_draws(first, fit(CBS(simulated.model), checkpoint=path))
+    simulate(lambda x: simulated.solve(x) + 1)
+    assert_refused(path, "another model, simulator or data", CBS(simulated.model))
+
+
 def test_a_larger_budget_finishes_a_warmup_that_was_cut_short(path):
     with pytest.warns(ConvergenceWarning, match="settled"):
         fit(CBS(model), Y, checkpoint=path, max_evaluations=1000)

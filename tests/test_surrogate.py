@@ -12,6 +12,7 @@ from cbsample.adaptation import regression
 from cbsample.dynamics.consensus import Consensus, Proposal
 from cbsample.dynamics.surrogate import delayed_step
 from cbsample.particles import Known, Particles, select
+from cbsample.targets.target import mark_invalid
 from tests.helpers import KEY
 from tests.test_exactness import FALSE_ALARM, NUM_DRAWS, smallest_p_value
 
@@ -21,7 +22,7 @@ FRAME = Proposal(Consensus(jnp.ones(2), 1.5 * jnp.eye(2)), 0.9, jnp.array(6.0), 
 
 def evaluate(position):
     z = position / jnp.array([1, 2])
-    return Particles(position, jnp.nan_to_num(jnp.sum(z + jnp.exp(-z), axis=1), nan=jnp.inf))
+    return mark_invalid(Particles(position, jnp.sum(z + jnp.exp(-z), axis=1)))
 
 
 def inspect(position):
@@ -48,7 +49,7 @@ def test_delayed_acceptance_is_exact_with_a_wrong_surrogate_and_its_test_is_need
         end, untested = step(key, end)
     assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.7
     assert smallest_p_value(LAW.cdf(end.position)) > FALSE_ALARM
-    assert smallest_p_value(LAW.cdf(untested.position).clip(1e-9, 1 - 1e-9)) < FALSE_ALARM
+    assert smallest_p_value(LAW.cdf(untested.position)) < FALSE_ALARM
 
 
 def test_a_chain_comes_back_from_a_plateau_that_the_surrogate_never_saw():

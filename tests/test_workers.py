@@ -3,6 +3,7 @@
 The simulators are closures, which travel by value, so that workers import neither JAX nor pytest.
 """
 
+import importlib
 import os
 import subprocess
 import sys
@@ -74,6 +75,31 @@ def test_the_function_reaches_each_worker_once_and_is_never_stale(processes, tmp
     assert 0 < len(arrivals) == len(set(arrivals))
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 2.0)
     np.testing.assert_array_equal(jax.vmap(box)(POINTS), 2 * POINTS)
+
+
+def test_local_workers_follow_an_edited_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in (1, 100):
+        (tmp_path / "edited.py").write_text(f"def scale(x): return {factor} * x")
+        importlib.invalidate_caches()
+        module = importlib.reload(importlib.import_module("edited"))
+        assert blackbox(module.scale, num_workers=1)(1.0) == factor
+
+
+def test_a_crash_is_retried_while_nothing_else_runs(tmp_path):
+    def short_of_memory(x):
+        if x == 0:
+            (tmp_path / "busy").touch()
+            time.sleep(2)
+            (tmp_path / "busy").unlink()
+        return os.abort() if (tmp_path / "busy").exists() else x
+
+    box = blackbox(short_of_memory, num_workers=2)
+    with ThreadPoolExecutor(1) as other_ensemble:
+        other_ensemble.submit(box, 0.0)
+        while not (tmp_path / "busy").exists():
+            time.sleep(0.01)
+        assert box(1.0) == 1
 
 
 def test_only_a_repeated_crash_or_hang_is_a_failure(tmp_path):

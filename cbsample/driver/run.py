@@ -20,11 +20,13 @@ from cbsample.kernels.state import MESSAGES, EnsembleState, chain_fields, raise_
 from cbsample.methods.base import Method
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import FailureLog
+from cbsample.simulators.simulator import watching
 from cbsample.targets.target import Target
 
 UNLIMITED = 2**31 - 2**24  # evaluations; the ensembles count in int32
 MAX_STARTS = 4  # for an ensemble that keeps ending in a mode without mass
 _NEGLIGIBLE_LOG_MASS = 4.0
+_SUSPICIOUS_FAILURES = 16  # in a row
 
 
 class OutOfTime(Exception):
@@ -103,11 +105,26 @@ class Run:
         """Take in a chunk's work."""
         trouble = _trouble(ensembles)
         raise_if_fatal(trouble)
+        self._raise_if_out_of_service(ensembles[0])
         self.update(ensembles=ensembles, **changes)
         self.after_chunk()
         if Trouble.NOISY in trouble and not self._has_told_of_noise:  # the end may be days away
             self._has_told_of_noise = True
             warnings.warn(MESSAGES[Trouble.NOISY], ConvergenceWarning, stacklevel=1)
+
+    def _raise_if_out_of_service(self, ensemble: Ensemble) -> None:
+        """An outage would spend the budget on steps that cannot move, and store them as draws."""
+        if all(s.failures_in_a_row < _SUSPICIOUS_FAILURES for s in self.target.simulators):
+            return
+        latest = FailureLog()
+        with watching(self.target.simulators, latest):
+            again = loops.potential(self.target, np.asarray(ensemble.particles.position)[:2])
+            if not np.isfinite(again).any():
+                raise RuntimeError(
+                    "The simulator has stopped working, also at points where it worked before. "
+                    "Mend it and run again: the draws so far and any checkpoint are kept. "
+                    + "".join(map(str, latest.kept[:1]))
+                )
 
     def _each(self, loop: Callable, *arguments: Any) -> list[Any]:
         if time.monotonic() > self._deadline:

@@ -85,7 +85,7 @@ def _check_noise(target: Target, ensemble: Ensemble) -> Ensemble:
     again = target.evaluate(jnp.full_like(position, jnp.nan).at[best].set(position[best]))
     change = jnp.abs(again.potential[best] - potential[best])
     noisy = change > rounding(target, potential[best])
-    noise = jnp.maximum(ensemble.health.noise, jnp.where(noisy, change, 0))
+    noise = jnp.maximum(ensemble.health.noise, jnp.where(noisy & jnp.isfinite(change), change, 0))
     return _note(ensemble, Trouble.NOISY, noisy)._replace(
         health=ensemble.health._replace(noise=noise), num_evaluations=ensemble.num_evaluations + 1
     )

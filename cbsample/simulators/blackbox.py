@@ -1,7 +1,7 @@
 """`cbsample.blackbox`: a NumPy function that a model can call."""
 
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
@@ -32,7 +32,7 @@ def blackbox(
     A call that raises, returns any NaN, or twice times out or kills its worker, has zero density.
 
     :param fn: a deterministic function of any arguments, which may be pytrees. Arrays and floats
-        reach it as NumPy values in float64. Integers, strings and other objects pass as they are.
+        reach it as NumPy values in float64. Integers and other hashable objects pass as they are.
     :param shape: the shape of its output, or a tuple, list or dict of shapes for several.
     :param executor: a `concurrent.futures.Executor` or a Dask `Client` to run the calls on.
     :param num_workers: instead of `executor`, this many local processes; -1 for one a core.
@@ -96,13 +96,22 @@ def _choose_pool(executor: Any, num_workers: int | None, timeout: float | None) 
 def _is_operand(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | float):
         return True
+    remedy = "or bind it to the function with `functools.partial`."
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "fiubc":
+        narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if leaf.dtype.kind in "iu" and np.any(leaf.astype(narrow) != leaf):
+            raise ValueError(
+                f"An argument of a black box has integers that overflow {narrow}. Call "
+                f"`numpyro.enable_x64()`, {remedy}"
+            )
         return True
-    if not isinstance(leaf, Hashable):
+    try:
+        hash(leaf)
+    except TypeError:
         raise TypeError(
             f"A black box cannot take a {type(leaf).__name__} from the model. Pass arrays of "
-            "numbers, or bind it to the function with `functools.partial`."
-        )
+            f"numbers, {remedy}"
+        ) from None
     return False
 
 

@@ -35,7 +35,9 @@ class DaskPool(Pool):
     def load(self, function: Callable) -> None:
         super().load(function)
         self._client.register_plugin(_Install(*self.parcel))
-        self.size = max(1, sum(self._client.nthreads().values()))
+
+    def size(self) -> int:
+        return max(1, sum(self._client.nthreads().values()))
 
     def submit(self, call: Call, with_function: bool) -> Future:
         digest, pickled = self.parcel

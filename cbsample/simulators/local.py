@@ -6,6 +6,7 @@ A loky pool breaks whole when one of its processes dies, so each worker is a poo
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -39,6 +40,7 @@ class _Process:
                     1, initializer=worker.serve, initargs=(os.getpid(),), env=self._environment
                 )
                 self._installed: set[str] = set()
+                self._started = time.time()
             return self._executor
 
     def kill(self) -> None:
@@ -48,10 +50,18 @@ class _Process:
         if executor is not None:
             executor.shutdown(kill_workers=True)
 
+    def _is_outdated(self) -> bool:
+        executor = self._running()
+        try:
+            return executor.submit(worker.has_code_older_than_its_files, self._started).result()
+        except BrokenExecutor:
+            return True
+
     def run(self, pool: "LocalPool", call: Call) -> Any:
         parcel, timeout = pool.parcel, pool.timeout
-        if self._surroundings != pool.surroundings:
-            self.kill()
+        if self._surroundings is not pool.surroundings:  # the first call of a run
+            if self._surroundings != pool.surroundings or self._is_outdated():
+                self.kill()
             self._surroundings = pool.surroundings
         executor = self._running()
         try:
@@ -98,8 +108,10 @@ _shared_workers = cache(_Workers)
 class LocalPool(Pool):
     def __init__(self, num_workers: int, timeout: float | None) -> None:
         super().__init__(timeout)
-        self.size = loky.cpu_count() if num_workers == -1 else num_workers
-        self._workers = _shared_workers(self.size)
+        self._workers = _shared_workers(loky.cpu_count() if num_workers == -1 else num_workers)
+
+    def size(self) -> int:
+        return len(self._workers.processes)
 
     def load(self, function: Callable) -> None:
         super().load(function)

@@ -32,14 +32,16 @@ class Parcel(NamedTuple):
 
 
 class Pool(ABC):
-    size: int  # how many calls run at once
-
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
 
     def load(self, function: Callable) -> None:
         """Use `function`, as it is now, for the calls that follow."""
         self.parcel = Parcel.of(function)
+
+    @abstractmethod
+    def size(self) -> int:
+        """How many calls can run at once, now."""
 
     @abstractmethod
     def submit(self, call: Call, with_function: bool) -> Future: ...
@@ -59,7 +61,9 @@ class ExecutorPool(Pool):
     def __init__(self, executor: Executor, timeout: float | None) -> None:
         super().__init__(timeout)
         self.executor = executor
-        self.size = getattr(executor, "_max_workers", None) or os.cpu_count() or 1
+
+    def size(self) -> int:
+        return getattr(self.executor, "_max_workers", None) or os.cpu_count() or 1
 
     def submit(self, call: Call, with_function: bool) -> Future:
         digest, pickled = self.parcel

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -11,15 +11,34 @@ import numpy as np
 
 from cbsample.simulators.failures import Failure, FailureLog
 from cbsample.simulators.pools import Pool
-from cbsample.simulators.worker import Call, Fault, attempt
+from cbsample.simulators.worker import NAN, Call, Fault, attempt
 
 # Gives the call for one row of a batch, or with a leading axis for several.
 CallFor = Callable[[Any], Call]
 
 _POLL_SECONDS = 0.1
-_NAN = Fault("nan", "It returned NaN.")
 # Stock MCMC's parallel chains are threads, and a function need not be safe to call from several.
 _serial = threading.RLock()
+
+
+class _Turns:
+    """Batches run side by side, but a retry waits until the workers have nothing else to do."""
+
+    def __init__(self) -> None:
+        self._changed, self._entry, self._running = threading.Condition(), threading.RLock(), 0
+
+    @contextmanager
+    def take(self, alone: bool) -> Iterator[None]:
+        with self._entry if alone else nullcontext():
+            with self._entry, self._changed:
+                self._changed.wait_for(lambda: not (alone and self._running))
+                self._running += 1
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._running -= 1
+                    self._changed.notify_all()
 
 
 class Simulator:
@@ -32,12 +51,12 @@ class Simulator:
         self.output_tree: Any = jax.tree.structure(shapes)
         self.shapes: list[tuple[int, ...]] = [leaf.shape for leaf in jax.tree.leaves(shapes)]
         self._is_one_array = isinstance(shapes, jax.ShapeDtypeStruct)
-        self.num_calls = 0
+        self.num_calls = self.failures_in_a_row = 0
         self.logs = [FailureLog()]  # its own, and then those of the runs in progress
         self.may_have_changed = True
         self.interrupted = threading.Event()
         self.error: BaseException | None = None  # which XLA will reduce to text
-        self._lock = threading.Lock()
+        self._lock, self._turns = threading.Lock(), _Turns()
 
     def __reduce__(self) -> tuple:
         """A copy in another process makes its calls there, with the same results."""
@@ -53,14 +72,16 @@ class Simulator:
                 self.pool.load(self.function)
                 self.may_have_changed = False
         if self.vectorized:
-            size = 1 if self.pool is None else self.pool.size
+            size = 1 if self.pool is None else self.pool.size()
             faults = self._run(call_for, np.array_split(rows, min(size, len(rows))), outputs)
         else:
             faults = self._run(call_for, rows.tolist(), outputs)
         has_nan = np.any([np.isnan(x[rows]).reshape(len(rows), -1).any(1) for x in outputs], 0)
+        with self._lock:
+            self.failures_in_a_row = self.failures_in_a_row + len(rows) if has_nan.all() else 0
         for row in rows[has_nan].tolist():
             failed[row] = True
-            fault, call = faults.get(row, _NAN), call_for([row] if self.vectorized else row)
+            fault, call = faults.get(row, NAN), call_for([row] if self.vectorized else row)
             with self._lock:
                 for log in self.logs:
                     log.add(Failure(fault.cause, *call, fault.details))
@@ -81,18 +102,20 @@ class Simulator:
                 faults[np.asarray(task).item()] = outcome
         # Calls may have killed each other, through memory or a shared worker, so these go singly.
         for group in filter(None, [retries["timeout"], *([task] for task in retries["crash"])]):
-            for task, outcome in zip(group, self._attempt(call_for, group), strict=True):
+            again = self._attempt(call_for, group, alone=True)
+            for task, outcome in zip(group, again, strict=True):
                 if isinstance(outcome, Fault):
                     faults[np.asarray(task).item()] = outcome
                 else:
                     self._store(outcome, task, outputs)
         return faults | self._run(call_for, parts, outputs) if parts else faults
 
-    def _attempt(self, call_for: CallFor, tasks: list) -> list[Any]:
+    def _attempt(self, call_for: CallFor, tasks: list, alone: bool = False) -> list[Any]:
         with self._lock:
             self.num_calls += sum(map(len, tasks)) if self.vectorized else len(tasks)
         if self.pool is not None:
-            return self._attempt_in_parallel(self.pool, [call_for(task) for task in tasks])
+            with self._turns.take(alone):
+                return self._attempt_in_parallel(self.pool, [call_for(task) for task in tasks])
         with _serial:
             return [attempt(self.function, call_for(task)) for task in tasks]
 
@@ -118,8 +141,6 @@ class Simulator:
 
     def _store(self, value: Any, task: Any, outputs: list[np.ndarray]) -> None:
         leading = (len(task),) if self.vectorized else ()
-        if isinstance(value, float) and value != value:  # whatever the shape
-            return
         try:
             leaves = [value] if self._is_one_array else self.output_tree.flatten_up_to(value)
             arrays = [np.asarray(leaf) for leaf in leaves]

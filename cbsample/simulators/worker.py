@@ -1,8 +1,10 @@
 """What runs beside the user's function. Workers import this module, so it must not import JAX."""
 
+import copy
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -24,13 +26,19 @@ class Fault(NamedTuple):
     worker: str | None = None  # the address of one that still runs a hung call
 
 
+NAN = Fault("nan", "It returned NaN.")
+
+
 def timed_out(timeout: float | None, worker: str | None = None) -> Fault:
     return Fault("timeout", f"The call took more than {timeout} s.", worker)
 
 
 def attempt(function: Callable, call: Call) -> Any:
     try:
-        return function(*call[0], **call[1])
+        value = function(*call[0], **call[1])
+        if isinstance(value, float):  # NaN is a failure whatever the shape, of a batch too
+            return value if value == value else NAN
+        return copy.deepcopy(value)  # compiled code often writes each result into the same array
     except (Exception, SystemExit):
         return Fault("exception", traceback.format_exc())
 
@@ -67,6 +75,13 @@ def run_installed(
     if digest not in _functions:
         return Fault("missing")
     return attempt_within(_functions[digest], call, timeout, worker)
+
+
+def has_code_older_than_its_files(started: float) -> bool:
+    """Whether a module of the user's was edited after this worker `started`."""
+    files = [vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is type(sys)]
+    own = [file for file in files if file and not file.startswith((sys.prefix, sys.base_prefix))]
+    return any(os.path.exists(file) and os.path.getmtime(file) > started for file in own)
 
 
 def serve(parent: int) -> None:

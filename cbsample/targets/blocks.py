@@ -36,6 +36,7 @@ class Slot(NamedTuple):
 class Step:
     primitive: Any
     inputs: tuple[Slot, ...]
+    num_outputs: int
     bodies: tuple["Block", ...]
     signature: Hashable
     params: dict[str, Any] = field(compare=False)
@@ -108,11 +109,26 @@ def split(traced: Any, constants: dict[str, list]) -> Block:
         signature = tuple(_signature(params[key]) for key in compared)
         inputs = tuple(map(locate, equation.invars))
         kept = {key: params[key] for key in compared}
-        steps.append(Step(equation.primitive, inputs, bodies, signature, kept))
+        steps.append(
+            Step(equation.primitive, inputs, len(equation.outvars), bodies, signature, kept)
+        )
         for variable in equation.outvars:
             slots[variable] = Slot("local", num_locals)
             num_locals += 1
     return Block(tuple(steps), tuple(map(locate, jaxpr.outvars)))
+
+
+def unused_steps(block: Block, num_arguments: int, output: int) -> set[int]:
+    """The indices of the steps that one output does not depend on."""
+    needed, unused = {block.outputs[output]}, set()
+    end = num_arguments + sum(step.num_outputs for step in block.steps)
+    for index, step in reversed(list(enumerate(block.steps))):
+        if needed.isdisjoint(Slot("local", end - 1 - k) for k in range(step.num_outputs)):
+            unused.add(index)
+        else:
+            needed.update(step.inputs)
+        end -= step.num_outputs
+    return unused
 
 
 def all_steps(structure: Any) -> Iterator[Step]:

@@ -1,6 +1,6 @@
 """Running a block, with control over the simulator calls in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,12 +29,17 @@ def run(
     arguments: Sequence[Array],
     outcome: Any = None,
     allowed: Array | bool = True,
+    harmless: Container[int] = (),
 ) -> Result:
-    """Given an `outcome`, a simulator is called only if `allowed`, and while none has failed."""
+    """Given an `outcome`, a simulator is called only if `allowed`, and while none has failed.
+
+    A failure in the steps whose indices are `harmless` only gives NaN.
+    """
     local = list(arguments)
-    for step in block.steps:
+    for index, step in enumerate(block.steps):
         inputs = [_read(slot, local, constants) for slot in step.inputs]
-        outputs, outcome = _run_step(step, constants, inputs, outcome, allowed)
+        outputs, new = _run_step(step, constants, inputs, outcome, allowed)
+        outcome = outcome if index in harmless else new
         local += outputs
     return [_read(slot, local, constants) for slot in block.outputs], outcome
 
@@ -70,8 +75,13 @@ def _run_control_flow(
         return lax.switch(inputs[0], branches, (inputs[1:], outcome))
     if step.primitive.name == "while":
         a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        test = body(0, inputs[:a])
-        return lax.while_loop(lambda c: test(c)[0][0], body(1, inputs[a:b]), (inputs[b:], outcome))
+
+        def goes_on(carry: Result) -> Array:
+            test = body(0, inputs[:a])(carry)[0][0]
+            # On the NaN of a call that failed or was skipped, the loop might never end.
+            return test if outcome is None else test & allowed & (carry[1] != Outcome.FAILED)
+
+        return lax.while_loop(goes_on, body(1, inputs[a:b]), (inputs[b:], outcome))
 
     if "ft_in" in params:  # the one place where JAX 0.10 and 0.12 differ for us
         num_fixed, num_carry, _ = map(len, params["ft_in"].unpack())

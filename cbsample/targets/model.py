@@ -169,13 +169,21 @@ class BoundModel:
     ) -> tuple[Array, dict[str, Array]]:
         from numpyro.contrib.funsor import config_enumerate, enum
 
-        model = enum(config_enumerate(self._model), -self._plate_depth - 1)
+        recorder = handlers.trace(self._model)
+        model = enum(config_enumerate(recorder), -self._plate_depth - 1)
         with handlers.seed(rng_seed=0):
             potential = potential_energy(model, (), {}, unconstrained, enum=True)
         # A replay draws the discrete sites from their prior, so what depends on them is not a draw.
         sources = eval_provenance(self._replay, unconstrained=unconstrained, key=jax.random.key(0))
+
+        def recorded(name: str, replayed: Array) -> Array:
+            """The replay's value would cost a second call of a simulator."""
+            value = recorder.trace.get(name, {}).get("value", replayed)
+            is_same = jax.tree.map(jnp.shape, value) == jax.tree.map(jnp.shape, replayed)
+            return value if is_same and name not in unconstrained else replayed
+
         return potential, {
-            name: value
+            name: recorded(name, value)
             for name, value in self._replay(unconstrained).items()
             if not any("key" in used for used in jax.tree.leaves(sources[name]))
             or name in unconstrained

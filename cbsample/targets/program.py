@@ -18,7 +18,7 @@ from jax import Array, lax
 from cbsample.particles import Outcome, PyTree
 from cbsample.simulators.primitive import simulate_p
 from cbsample.targets import interpreter
-from cbsample.targets.blocks import Block, all_steps, is_key, split
+from cbsample.targets.blocks import Block, all_steps, is_key, split, unused_steps
 
 
 class _Structure:
@@ -86,12 +86,19 @@ class Program:
         return jax.tree.unflatten(self.structure.output_tree, outputs)
 
     def simulate(self, argument_and_allowed: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        """Call simulators only if allowed, and also give the `Outcome`."""
+        """For a function that returns `Particles`: call simulators only if allowed.
+
+        Also gives the `Outcome` of the calls that the potential depends on.
+        """
         argument, allowed = argument_and_allowed
-        outputs, outcome = interpreter.run(
-            *self._bound(argument), jnp.int32(Outcome.SKIPPED), allowed
+        block, constants, arguments = self._bound(argument)
+        tree = self.structure.output_tree
+        harmless = unused_steps(
+            block, len(arguments), tree.unflatten(range(tree.num_leaves)).potential
         )
-        return jax.tree.unflatten(self.structure.output_tree, outputs), outcome
+        start = jnp.where(allowed, Outcome.RETURNED, Outcome.SKIPPED).astype(jnp.int32)
+        outputs, outcome = interpreter.run(block, constants, arguments, start, allowed, harmless)
+        return tree.unflatten(outputs), outcome
 
     def _bound(self, argument: PyTree) -> tuple[Block, dict[str, Any], list[Array]]:
         return self.structure.block, self.constants, jax.tree.leaves(argument)

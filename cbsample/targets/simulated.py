@@ -34,8 +34,11 @@ class SimulatedTarget(Target):
 
     def evaluate_as_is(self, position: Array) -> Particles:
         """A position of NaN costs no call."""
-        allowed = jnp.isfinite(self.known(position).prior)
-        found, outcome = self.program.map((position, allowed), mode="simulate")
+        is_real = jnp.all(jnp.isfinite(position), axis=1)
+        # On NaN, a loop in the model might never end.
+        real = jnp.where(is_real[:, None], position, jnp.nan_to_num(position[jnp.argmax(is_real)]))
+        allowed = is_real & jnp.isfinite(self.known(real).prior)
+        found, outcome = self.program.map((real, allowed), mode="simulate")
         # The model may have hidden the NaN that a failed or skipped call gives.
         potential = jnp.where(allowed & (outcome != Outcome.FAILED), found.potential, jnp.inf)
-        return found._replace(potential=potential, outcome=outcome)
+        return found._replace(position=position, potential=potential, outcome=outcome)

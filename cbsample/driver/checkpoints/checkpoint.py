@@ -112,8 +112,10 @@ class Checkpoint:
         """Two particles and their potentials. A functional needs all the particles."""
         run = self._run
         count = None if isinstance(run.target, Objective) else 2
-        position = np.asarray(run.ensembles[0].particles.position)[:count]
+        position, cached = (np.asarray(x)[:count] for x in run.ensembles[0].particles[:2])
+        # Evaluated as the check will be, so that both round alike. A simulator may fail by chance.
         potential = np.asarray(loops.potential(run.target, position))
+        potential = np.where(np.isfinite(potential), potential, cached)
         info = {"after_warmup": run.progress.warmed_up is not None}
         return Record(info, {"position": position, "potential": potential})
 
@@ -121,7 +123,7 @@ class Checkpoint:
         target, before = self._run.target, probe.arrays["potential"]
         after = np.asarray(loops.potential(target, probe.arrays["position"]))
         allowed = np.nan_to_num(rounding(target, before) + 6 * noise)
-        if noise < np.inf and not np.allclose(after, before, rtol=0, atol=allowed):
+        if not np.allclose(after, before, rtol=0, atol=allowed):
             raise self._store.refusal(
                 f"is of another model, simulator or data: the {target.value_name} at two stored "
                 f"points was {before[:2]}, and is now {after[:2]}",

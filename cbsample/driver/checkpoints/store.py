@@ -31,7 +31,7 @@ class Store:
     """Locked from opening to `close`. The system releases the lock of a process that is killed."""
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(path).expanduser().absolute()
         with self._explaining("opened"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(self.path, timeout=0, isolation_level=None)
