@@ -6,7 +6,7 @@ Each result is kept in the cache, so an interrupted comparison goes on where it 
 import argparse
 import json
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -15,21 +15,28 @@ import numpy as np
 
 import cbsample
 from benchmarks.posteriors import is_right
-from benchmarks.simulator_peers import PEERS, Counted, Result
+from benchmarks.simulator_peers import PEERS, Result
 from benchmarks.simulators import PROBLEMS
 from benchmarks.tables import print_cells, print_header
 
 COMPARED = [name for name in PROBLEMS if name != "failing_elliptic"]
 
 
+@cache
+def black_box(log_likelihood):
+    """One for all seeds, since a new one compiles the sampler again."""
+    return cbsample.blackbox(np.errstate(all="ignore")(log_likelihood))
+
+
 def run_cbs(simulator, seed, cap):
-    counted = Counted(simulator.log_likelihood)
-    model = partial(simulator.model, cbsample.blackbox(counted))
-    mcmc = cbsample.MCMC(kernel=cbsample.CBS(model), progress_bar=False)
+    box = black_box(simulator.log_likelihood)
+    before = box.num_calls
+    kernel = cbsample.CBS(partial(simulator.model, box))
+    mcmc = cbsample.MCMC(kernel=kernel, max_evaluations=cap, progress_bar=False)
     mcmc.run(jax.random.key(seed))
     draws = mcmc.get_samples()
     rows = np.column_stack([draws[name] for name in simulator.priors])
-    return Result(rows, counted.calls, not mcmc.problems)
+    return Result(rows, box.num_calls - before, not mcmc.problems)
 
 
 SAMPLERS = {"CBS": run_cbs, **PEERS}
@@ -69,7 +76,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=10, help="how many, for CBS")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--peer-seeds", type=int, default=1, help="how many")
-    parser.add_argument("--cap", type=int, default=300_000, help="calls, for a peer")
+    parser.add_argument("--cap", type=int, default=300_000, help="on the calls of one run")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--cache", type=Path, default=Path("build/references"), metavar="DIR")
     options = parser.parse_args()
