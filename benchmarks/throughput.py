@@ -1,7 +1,9 @@
 """Workers, the overhead of a call, and checkpoints: `python -m benchmarks.throughput`."""
 
+import argparse
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ import numpyro.distributions as dist
 from benchmarks.overheads import gaussian
 from benchmarks.samplers import timed
 from benchmarks.tables import print_cells, print_header
-from cbsample import CBS, MCMC, MFLD, blackbox
+from cbsample import CBS, MCMC, MFLD, ConvergenceWarning, blackbox
 
 KEY = jax.random.key(0)
 
@@ -38,9 +40,11 @@ def simulator(seconds):
 def calls_per_second(dimension, max_seconds, **options):
     """Of a whole default run, or of its first `max_seconds`, once the workers have started."""
     box = blackbox(simulator(0.05), **options)
-    MCMC(CBS(simulated), num_warmup=1, num_samples=1, progress_bar=False).run(KEY, box, dimension)
+    first = MCMC(CBS(simulated), num_warmup=1, num_samples=1, progress_bar=False)
     mcmc = MCMC(CBS(simulated), max_seconds=max_seconds, progress_bar=False)
-    seconds = timed(mcmc.run, KEY, box, dimension)[1]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        first.run(KEY, box, dimension)
+        seconds = timed(mcmc.run, KEY, box, dimension)[1]
     return mcmc.num_evaluations / seconds
 
 
@@ -103,7 +107,10 @@ def print_checkpoint_cost():
         )
 
 
+PARTS = {"overhead": print_overhead, "checkpoints": print_checkpoint_cost, "workers": print_workers}
+
 if __name__ == "__main__":
-    print_overhead()
-    print_checkpoint_cost()
-    print_workers()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    for part in parser.parse_args().parts:
+        PARTS[part]()

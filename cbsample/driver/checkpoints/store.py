@@ -24,7 +24,9 @@ class Record(NamedTuple):
 
 
 def _digest(kind: str, number: int, info: str, arrays: bytes) -> str:
-    return hashlib.sha256(f"{kind} {number} {info}".encode() + arrays).hexdigest()
+    digest = hashlib.sha256(f"{kind} {number} {info}".encode())
+    digest.update(arrays)
+    return digest.hexdigest()
 
 
 class Store:
@@ -37,6 +39,7 @@ class Store:
             self._database = sqlite3.connect(self.path, timeout=0, isolation_level=None)
         try:
             with self._explaining("opened"):
+                self._database.execute("PRAGMA page_size = 32768")  # writes draws faster
                 self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 self._database.execute("BEGIN EXCLUSIVE")
                 self.is_new = self._check_format()
