@@ -229,7 +229,8 @@ def test_a_full_disk_keeps_the_draws_and_the_last_checkpoint(path, limit, monkey
     def write_with_little_room(store, *arguments):
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
         if limit == "disk":  # SQLite's error is that of a full disk
-            store._database.execute(f"PRAGMA max_page_count = {len(contents) // 4096 + 1}")
+            (pages,) = store._database.execute("PRAGMA page_count").fetchone()
+            store._database.execute(f"PRAGMA max_page_count = {pages + 1}")
         else:  # the system refuses the bytes, part of the way through
             resource.setrlimit(resource.RLIMIT_FSIZE, (len(contents) + 5000, before[1]))
         try:
