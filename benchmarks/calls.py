@@ -19,7 +19,7 @@ from benchmarks.simulator_peers import PEERS, Result
 from benchmarks.simulators import PROBLEMS
 from benchmarks.tables import print_cells, print_header
 
-COMPARED = [name for name in PROBLEMS if name != "failing_elliptic"]
+USUAL = ["eight_schools", "arK", "lotka_volterra", "elliptic", "darcy"]
 
 
 @cache
@@ -61,8 +61,8 @@ def print_ratios(costs):
     for peers in (("pocoMC", "nautilus"), ("emcee",), ("zeus",), ("emcee", "zeus")):
         ratios = [
             min(found[peer] for peer in peers if peer in found) / found["CBS"]
-            for title, found in costs.items()
-            if title in COMPARED and "CBS" in found and found.keys() & set(peers)
+            for found in costs.values()
+            if "CBS" in found and found.keys() & set(peers)
         ]
         if ratios:
             print_cells(" or ".join(peers), len(ratios), f"{geometric_mean(ratios):.1f}")
@@ -71,7 +71,7 @@ def print_ratios(costs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--problems", nargs="+", choices=list(PROBLEMS), default=COMPARED)
+    parser.add_argument("--problems", nargs="+", choices=list(PROBLEMS), default=USUAL)
     parser.add_argument("--samplers", nargs="+", choices=list(SAMPLERS), default=list(SAMPLERS))
     parser.add_argument("--seeds", type=int, default=10, help="how many, for CBS")
     parser.add_argument("--first-seed", type=int, default=0)

@@ -1,6 +1,7 @@
-"""Five inverse problems whose log-likelihood is NumPy and SciPy code, with reference draws."""
+"""Inverse problems whose log-likelihood is NumPy and SciPy code, with reference draws."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from scipy import sparse, stats
 from scipy.integrate import solve_ivp
 from scipy.sparse.linalg import spsolve
 
-from benchmarks import posteriors
+from benchmarks import hard_targets, posteriors
 
 
 class Prior(NamedTuple):
@@ -28,6 +29,10 @@ def normal(mean, sd):
 
 def half_cauchy(scale):
     return Prior(dist.HalfCauchy(scale), stats.halfcauchy(0, scale))
+
+
+def half_normal(sd):
+    return Prior(dist.HalfNormal(sd), stats.halfnorm(0, sd))
 
 
 def log_normal(mean, sd):
@@ -184,6 +189,49 @@ def darcy(root, cache, cells=16, modes=4):
     )
 
 
+def bananas(dimension, root=None, cache=None):
+    _, rotation, reference = hard_targets.bananas(dimension)
+    return Simulator(
+        dict.fromkeys(reference, normal(0, hard_targets.PRIOR_SD)),
+        partial(hard_targets.banana_log_likelihood, rotation=rotation),
+        reference,
+    )
+
+
+def gp_pois_regr(root, cache):
+    _, data, reference = posteriors.load(root, "gp_pois_regr", cache)
+    squared_gaps, size = np.subtract.outer(data["x"], data["x"]) ** 2, len(data["x"])
+
+    def log_rates(x):
+        kernel = x[1] ** 2 * np.exp(-squared_gaps / (2 * x[0] ** 2)) + 1e-10 * np.eye(size)
+        return np.linalg.cholesky(kernel) @ x[2:]
+
+    def log_likelihood(x):
+        f = log_rates(x)
+        return np.sum(data["k"] * f - np.exp(f))
+
+    def derived(rows):
+        return {f"f[{j + 1}]": f for j, f in enumerate(np.transpose([*map(log_rates, rows)]))}
+
+    priors = {"rho": Prior(dist.Gamma(25, 4), stats.gamma(25, scale=0.25)), "alpha": half_normal(2)}
+    priors |= {f"f_tilde[{j + 1}]": normal(0, 1) for j in range(size)}
+    return Simulator(priors, log_likelihood, reference, derived)
+
+
+def radon(root, cache):
+    _, data, reference = posteriors.load(root, "radon", cache)
+    priors = {"mu_alpha": normal(0, 10), "sigma_alpha": half_normal(1), "sigma_y": half_normal(1)}
+    priors |= {f"beta[{k}]": normal(0, 10) for k in (1, 2)}
+    priors |= {f"alpha_raw[{j + 1}]": normal(0, 1) for j in range(data["J"])}
+
+    def log_likelihood(x):
+        slopes = x[3] * data["log_uppm"] + x[4] * data["floor_measure"]
+        intercepts = x[0] + x[1] * x[5:][data["county_idx"] - 1]
+        return log_normal_density(data["log_radon"] - intercepts - slopes, x[2])
+
+    return Simulator(priors, log_likelihood, reference)
+
+
 PROBLEMS = {
     "eight_schools": eight_schools,
     "arK": autoregression,
@@ -191,4 +239,8 @@ PROBLEMS = {
     "elliptic": elliptic,
     "darcy": darcy,
     "failing_elliptic": failing_elliptic,
+    "banana": partial(bananas, 2),
+    "rotated_bananas": partial(bananas, 10),
+    "gp_pois_regr": gp_pois_regr,
+    "radon": radon,
 }
