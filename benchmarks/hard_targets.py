@@ -1,5 +1,7 @@
 """Curved, hierarchical and multimodal posteriors whose truth is known."""
 
+from itertools import count
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -75,8 +77,8 @@ def random_mixture(num_modes, dimension, seed, widest=2.0):
     """Unequal weights, sds from 0.5 to `widest` times that, and means 12 of the widest apart."""
     rng = np.random.default_rng([num_modes, dimension, seed])
     sds = 0.5 * rng.permutation(np.geomspace(1, widest, num_modes))
-    while True:
-        means = rng.uniform(-10, 10, (num_modes, dimension))
+    for attempt in count():
+        means = rng.uniform(-10, 10, (num_modes, dimension)) * (1 + attempt / 100)
         gaps = np.linalg.norm(means[:, None] - means, axis=2)
         if gaps[np.triu_indices(num_modes, 1)].min() > 12 * sds.max():
             weights = rng.permutation(np.geomspace(1, 4, num_modes))

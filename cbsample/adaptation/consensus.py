@@ -57,6 +57,12 @@ def init(
     )
 
 
+def init_white(particles: Particles) -> ConsensusWarmup:
+    found = search.arrived_at_standard_normal(particles.position.shape[1])
+    fit = start_fit(particles, Consensus(found.now.mean, found.factor))
+    return ConsensusWarmup(found, fit, jnp.int32(0))
+
+
 def step(
     key: Array,
     evaluate: Evaluate,

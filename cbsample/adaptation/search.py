@@ -62,6 +62,12 @@ def init(particles: Particles) -> Search:
     return Search(jnp.diag(spread), jnp.zeros_like(mean), marks, marks)
 
 
+def arrived_at_standard_normal(dimension: int) -> Search:
+    zero, zeros = jnp.zeros(()), jnp.zeros(dimension)
+    now = Landmarks(zero + _STEADY_TIME, zero, zeros, zeros + 1, zero + jnp.inf)
+    return Search(jnp.eye(dimension), zeros, now, now._replace(time=zero))
+
+
 def resume(search: Search, consensus: Consensus) -> Search:
     """Search on from `consensus`."""
     now = search.now._replace(mean=consensus.mean, spread=jnp.linalg.norm(consensus.factor, axis=1))

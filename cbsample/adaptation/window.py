@@ -84,6 +84,11 @@ def has_settled(window: Window, summary: Summary) -> Array:
     return jnp.all(same_mean) & jnp.all(same_sd[:-1]) & jnp.all(summary.memory < 0.5)
 
 
+def autocorrelation_time(window: Window) -> Array:
+    """Of the slowest coordinate in the previous window, whose length it cannot exceed."""
+    return jnp.nan_to_num(jnp.max(window.previous.memory)) * window.length / 1.5
+
+
 def next_length(window: Window, longest: int) -> Array:
     return jnp.minimum(window.length + (window.length + 1) // 2, longest)
 

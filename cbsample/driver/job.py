@@ -12,13 +12,16 @@ from jax import Array
 from numpyro.util import is_prng_key
 from tqdm import tqdm
 
-from cbsample.driver.progress import Progress, WarmedUp
+from cbsample.driver.exploring import Explorer
+from cbsample.driver.progress import MAX_FITS, Progress, WarmedUp
 from cbsample.driver.run import MAX_STARTS, Collected, Run
 from cbsample.driver.settings import Settings
 from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
+from cbsample.dynamics.atlas import Atlas
 from cbsample.kernels.base import EnsembleKernel, as_typed_key
 from cbsample.kernels.ensemble import Ensemble
 from cbsample.kernels.state import EnsembleState
+from cbsample.methods.charted import matching
 from cbsample.particles import PyTree
 from cbsample.simulators.simulator import watching
 from cbsample.targets.starts import Start
@@ -60,7 +63,10 @@ class Job:
         self._size = kernel.ensemble_size(method, target.layout.size, asked)
         num_chains = settings.chains_per_ensemble(count, self._size, kernel.stops_on_objective)
         self._start_keys, keys, self.spare_key = _derive_keys(rng_key, count)
-        self.run = Run(method, target, keys, num_chains, collected, bar, deadline)
+        self.run = Run(
+            method, target, keys, num_chains, settings.thinning, collected, bar, deadline
+        )
+        self._explorer = Explorer(kernel, self.problem, self.run, keys[0], settings.num_warmup)
 
     @cached_property
     def starts(self) -> list[Start]:
@@ -69,11 +75,16 @@ class Job:
             return list(map(jax.device_put, np.split(np.asarray(start), self.num_ensembles)))
         return [start] * self.num_ensembles
 
-    def begin(self, index: int, attempt: int) -> Ensemble:
-        method, limit = self.run.method, self.settings.num_warmup
+    def begin(
+        self, index: int, attempt: int, start: Start | None = None, atlas: Atlas | None = None
+    ) -> Ensemble:
+        method, limit = matching(self.run.plain_method, atlas), self.settings.num_warmup
         if limit is None:
             limit = method.patience(self.problem.target.layout.size)
-        key, start = self._start_keys[index][attempt], self.starts[index]
+        key, start = (
+            self._start_keys[index][attempt],
+            self.starts[index] if start is None else start,
+        )
         return self.kernel.start_ensemble(key, method, self.problem, start, limit, self._size)
 
     def watching(self) -> AbstractContextManager:
@@ -81,7 +92,7 @@ class Job:
 
     def _start(self, budget: int) -> None:
         run, thinning = self.run, self.settings.thinning
-        if self._stored is not None and run.resume(self._stored.ensemble, self._size, thinning):
+        if self._stored is not None and run.resume(self._stored.ensemble, self._size):
             if run.is_warming_up:
                 run.progress = run.progress.back_in_warmup(thinning)
             return
@@ -91,7 +102,8 @@ class Job:
                 f"`max_evaluations` is {self.settings.max_evaluations}, but starting the ensembles "
                 f"and taking a few steps needs {2 * needed}. Raise it, or lower `num_particles`."
             )
-        run.progress = Progress([self.begin(i, 0) for i in range(self.num_ensembles)], thinning)
+        ensembles = [self.begin(i, 0) for i in range(self.num_ensembles)]
+        run.progress = Progress(ensembles, thinning, has_scouted=False)
         run.commit(run.ensembles)
 
     @property
@@ -102,7 +114,7 @@ class Job:
     def warm_up(self) -> None:
         """Go on from the run's progress or the stored state, or else from new ensembles."""
         run, settings = self.run, self.settings
-        budget = settings.warmup_budget(run.method.default_budget(self._size))
+        budget = settings.warmup_budget(run.plain_method.default_budget(self._size))
         if not run.ensembles:
             self._start(budget)
         if (ended := run.progress.warmed_up) is not None:
@@ -110,21 +122,39 @@ class Job:
                 return
             run.progress = run.progress.back_in_warmup(settings.thinning)
         limit, tunes = budget + run.inherited, run.is_warming_up or not run.inherited
-        run.warm_up(limit)
+        if tunes:
+            self._tune(limit)
         if settings.num_warmup is not None:
             run.skip_to(settings.num_warmup, limit)
-        elif tunes:
-            run.restart_lost(self.begin, limit)
         run.update(warmed_up=WarmedUp(run.iterations, run.num_evaluations, budget))
 
+    def _tune(self, budget: int) -> None:
+        run, explorer = self.run, self._explorer
+        explorer.begin(budget)
+        while True:
+            pause = run.progress.next_review
+            has_ended = run.warm_up(budget, pause)
+            if has_ended and self.settings.num_warmup is None:
+                run.restart_lost(self.begin, budget)
+            if explorer.review_warmup(budget, has_ended):
+                continue
+            if has_ended:
+                return
+            run.update(next_review=pause + pause // 3)
+
     def sample(self) -> list[str]:
-        """Draw, and say what has not converged."""
+        """Draw, and say what has not converged. Slow chains may go back to warm-up."""
+        while (problems := self._draw()) is None:
+            self.warm_up()
+        if self.run.progress.num_fits < MAX_FITS:  # so that extending this run keeps its draws
+            self.run.update(ensembles=list(self.run.ensembles), num_fits=MAX_FITS)
+        return problems
+
+    def _draw(self) -> list[str] | None:
         run, settings = self.run, self.settings
-        assert run.progress.warmed_up is not None
-        spent, default = (
-            run.progress.warmed_up.num_evaluations,
-            run.method.default_budget(self._size),
-        )
+        ended = run.progress.warmed_up
+        assert ended is not None
+        spent, default = ended.num_evaluations, run.plain_method.default_budget(self._size)
         budget = spent + settings.sampling_budget(default, spent - run.inherited)
         run.bar.set_description_str("sample", refresh=False)
         run.bar.unit = "draw"
@@ -133,7 +163,8 @@ class Job:
         if self.kernel.stops_on_objective:
             return draw_ensembles(run, num_draws, budget)
         if num_draws is None:
-            return draw_until_converged(run, settings.target_ess, budget)
+            review = partial(self._explorer.review_sampling, ended.budget + run.inherited)
+            return draw_until_converged(run, settings.target_ess, budget, review)
         return draw_exactly(run, num_draws, budget)
 
 

@@ -22,13 +22,20 @@ _BLOCK_DRAWS, _BLOCK_VALUES = 256, 2**21
 
 @jax.jit
 def warm_up(
-    key: Array, method: Method, target: Target, ensemble: Ensemble, num_steps: int, budget: int
+    key: Array,
+    method: Method,
+    target: Target,
+    ensemble: Ensemble,
+    num_steps: int,
+    pause: int,
+    budget: int,
 ) -> tuple[Ensemble, Array, Array]:
-    """Take up to `num_steps`, within `budget` evaluations in all.
+    """Take up to `num_steps`, not past the iteration `pause` or `budget` evaluations in all.
 
     Also gives the objective after each step, padded, and says whether warm-up is over.
     """
     first = ensemble.iteration
+    last = jnp.minimum(first + num_steps, pause)
 
     def unfinished(ensemble: Ensemble) -> Array:
         room = (budget - ensemble.num_evaluations) // len(ensemble.particles.position)
@@ -41,7 +48,7 @@ def warm_up(
         return ensemble, carry[1].at[iteration - first].set(ensemble.objective)
 
     ensemble, objectives = lax.while_loop(
-        lambda carry: unfinished(carry[0]) & (carry[0].iteration < first + num_steps),
+        lambda carry: unfinished(carry[0]) & (carry[0].iteration < last),
         step,
         (ensemble, jnp.zeros(MAX_CHUNK)),
     )
@@ -93,6 +100,11 @@ constrain = jax.jit(lambda target, particles: target.constrain(particles))
 def log_mass(method: Method, ensemble: Ensemble) -> Array:
     """The posterior mass around an ensemble, up to a constant, were it Gaussian there."""
     return method.log_volume(ensemble.warmup) - jnp.median(ensemble.particles.potential)
+
+
+@jax.jit
+def draw_cost(method: Method, ensemble: Ensemble) -> Array:
+    return method.draw_cost(ensemble.warmup)
 
 
 @jax.jit

@@ -222,7 +222,7 @@ class MCMC(numpyro.infer.MCMC):
         self._args: tuple = args
         self._kwargs: dict[str, Any] = kwargs
         self._last_state = run.state(job.spare_key)
-        self.num_evaluations = run.num_evaluations
+        self.num_evaluations = run.num_evaluations + sum(batch.cost for batch in progress.paid)
         self.failures, self.num_failures = run.failures.kept, run.failures.count
         used = {"num_chains": len(run.ensemble_of_chain), "num_ensembles": len(run.ensembles)}
         if not run.inherited:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cbsample.exploration.oracle import Paid
 from cbsample.kernels.ensemble import Ensemble, Trouble
 
 Block = dict[str, Any]  # every collected field, as (chain, draw, ...) on the host
+FIRST_REVIEW = 48  # steps of warm-up before asking whether one consensus is enough
+MAX_FITS = 2
 
 
 class Plan(NamedTuple):
@@ -44,6 +47,10 @@ class Progress(NamedTuple):
     num_draws: int = 0
     edition: int = 0  # rises when earlier draws change
     plan: Plan = Plan()
+    has_scouted: bool = True  # for modes; a new run starts without
+    num_fits: int = 0  # of a nonlinear map
+    next_review: int = FIRST_REVIEW
+    paid: tuple[Paid, ...] = ()  # by the look or the fit that is under way
 
     def draws_from(self, first: int) -> Block:
         """It joins only the blocks that it needs."""
@@ -68,6 +75,12 @@ class Progress(NamedTuple):
         ensembles = [
             e._replace(trouble=e.trouble & ~int(Trouble.UNSETTLED)) for e in self.ensembles
         ]
-        return Progress(
-            ensembles, thinning, self.attempt, self.objectives, edition=self.edition + 1
+        return self._replace(
+            ensembles=ensembles,
+            thinning=thinning,
+            warmed_up=None,
+            blocks=(),
+            num_draws=0,
+            edition=self.edition + 1,
+            plan=Plan(),
         )

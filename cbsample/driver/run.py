@@ -15,9 +15,10 @@ from cbsample.driver import loops
 from cbsample.driver.pace import chunk_lengths, for_each
 from cbsample.driver.progress import Block, Progress, join
 from cbsample.errors import ConvergenceWarning
-from cbsample.kernels.ensemble import Ensemble, Trouble
+from cbsample.kernels.ensemble import Ensemble, Trouble, succeed
 from cbsample.kernels.state import MESSAGES, EnsembleState, chain_fields, raise_if_fatal
 from cbsample.methods.base import Method
+from cbsample.methods.charted import matching
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import FailureLog
 from cbsample.simulators.simulator import watching
@@ -53,13 +54,14 @@ class Run:
         target: Target,
         keys: list[Array],
         num_chains: int,
+        thinning: int,
         collected: Collected,
         bar: tqdm,
         deadline: float,
     ) -> None:
-        self.method, self.target, self.keys = method, target, keys
+        self.plain_method, self.target, self.keys = method, target, keys
         self.num_chains, self.collected, self.bar = num_chains, collected, bar
-        self.progress = Progress([], 1)
+        self.first_thinning, self.progress = thinning, Progress([], thinning)
         self.inherited = 0  # evaluations that earlier calls made
         self.failures = FailureLog()
         self.after_chunk: Callable[[], None] = lambda: None
@@ -70,6 +72,10 @@ class Run:
     @property
     def ensembles(self) -> list[Ensemble]:
         return self.progress.ensembles
+
+    @property
+    def method(self) -> Method:
+        return matching(self.plain_method, self.ensembles[:1])
 
     @property
     def num_evaluations(self) -> int:
@@ -126,63 +132,70 @@ class Run:
                     + "".join(map(str, latest.kept[:1]))
                 )
 
-    def _each(self, loop: Callable, *arguments: Any) -> list[Any]:
+    def check_time(self) -> None:
         if time.monotonic() > self._deadline:
             raise OutOfTime
+
+    def _each(self, loop: Callable, *arguments: Any) -> list[Any]:
+        self.check_time()
+        method = self.method
         return for_each(
-            lambda i: loop(self.keys[i], self.method, self.target, self.ensembles[i], *arguments),
+            lambda i: loop(self.keys[i], method, self.target, self.ensembles[i], *arguments),
             len(self.keys),
             self.target.simulators,
         )
 
-    def resume(self, stacked: Ensemble, num_particles: int, thinning: int) -> bool:
+    def resume(self, stacked: Ensemble, num_particles: int) -> bool:
         """Take over stored ensembles, unless they were tuned for another posterior."""
         if stacked.particles.position.shape[1:] != (num_particles, self.target.layout.size):
             return False
         if (stacked.health is None) == bool(self.target.simulators):
             return False
         count = 2 if self.target.simulators else None
-        ensembles = [
-            loops.check_data(self.method, self.target, jax.tree.map(itemgetter(i), stacked), count)
-            for i in range(len(self.keys))
-        ]
+        each = [jax.tree.map(itemgetter(i), stacked) for i in range(len(self.keys))]
+        method = matching(self.plain_method, each[0].warmup)
+        ensembles = [loops.check_data(method, self.target, ensemble, count) for ensemble in each]
         if _trouble(ensembles) & (Trouble.NEW_DATA | Trouble.NO_START):
             return False
-        self.progress = Progress(ensembles, thinning)
+        has_scouted = bool(np.all(stacked.warmup.settled)) or method is not self.plain_method
+        self.progress = Progress(ensembles, self.first_thinning, has_scouted=has_scouted)
         self.inherited = int(np.sum(stacked.num_evaluations))
         return True
 
-    def warm_up(self, budget: int) -> None:
-        """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget."""
+    def warm_up(self, budget: int, pause: int = UNLIMITED) -> bool:
+        """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget.
+
+        False if some ensemble only stopped because it had reached the iteration `pause`.
+        """
         share = min(budget, UNLIMITED) // len(self.ensembles)
         for length in chunk_lengths(self.target.simulators) if self.is_warming_up else ():
             ensembles, objectives, finished = zip(
-                *self._each(loops.warm_up, length, share), strict=True
+                *self._each(loops.warm_up, length, pause, share), strict=True
             )
             new = np.asarray(objectives[0])[: int(ensembles[0].iteration) - self.iterations[0]]
             self.commit(list(ensembles), objectives=np.append(self.progress.objectives, new))
             self.bar.update(max(self.iterations) - self.bar.n)
-            if all(finished):
-                return
+            if all(done or n >= pause for done, n in zip(finished, self.iterations, strict=True)):
+                return all(finished)
+        return True
 
-    def _find_lost(self) -> np.ndarray:
-        """The ensembles that settled in a mode with next to no mass, compared with another's."""
+    def _find_lost(self) -> tuple[np.ndarray, Ensemble]:
+        """The ensembles that settled in a mode with next to no mass, and the one with the most."""
         masses = np.array([loops.log_mass(self.method, ensemble) for ensemble in self.ensembles])
         settled = np.array([ensemble.warmup.settled for ensemble in self.ensembles])
         margin = _NEGLIGIBLE_LOG_MASS + self.target.layout.size**0.5  # the estimates are noisy
-        most = np.max(masses, where=settled, initial=-np.inf)
-        return np.flatnonzero(settled & (masses < most - margin))
+        best = int(np.argmax(np.where(settled, masses, -np.inf)))
+        return np.flatnonzero(settled & (masses < masses[best] - margin)), self.ensembles[best]
 
-    def restart_lost(self, begin: Callable[[int, int], Ensemble], budget: int) -> None:
-        """Warm up `begin(index, attempt)` in each lost ensemble's place. It inherits the cost."""
+    def restart_lost(self, begin: Callable[[int, int, Array], Ensemble], budget: int) -> None:
+        """Warm up `begin(index, attempt, start)` in each lost ensemble's place."""
         for attempt in range(self.progress.attempt + 1, MAX_STARTS):
-            lost, ensembles = self._find_lost(), list(self.ensembles)
+            (lost, best), ensembles = self._find_lost(), list(self.ensembles)
             if not lost.size or 2 * self.num_evaluations > budget:
                 return
             for index in lost:
-                new = begin(index, attempt)
-                cost = np.add(new.num_evaluations, np.asarray(ensembles[index].num_evaluations))
-                ensembles[index] = new._replace(num_evaluations=jax.device_put(cost))
+                new = begin(index, attempt, best.particles.position)
+                ensembles[index] = succeed(ensembles[index], new)
             objectives = self.progress.objectives[: 0 if 0 in lost else None]
             self.commit(ensembles, attempt=attempt, objectives=objectives)
             self.warm_up(budget)

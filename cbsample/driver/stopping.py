@@ -1,6 +1,7 @@
 """How long to draw. Each function returns what has not converged, with its remedy."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -34,7 +35,12 @@ def draw_ensembles(run: Run, num_draws: int | None, budget: int) -> list[str]:
     return problems if complete else [*problems, _OUT_OF_BUDGET]
 
 
-def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
+def draw_until_converged(
+    run: Run, target_ess: int, budget: int, starts_again: Callable[[float], bool]
+) -> list[str] | None:
+    """None if the run `starts_again`, on being told how many more evaluations it would need."""
+    assert run.progress.warmed_up is not None
+    warmup_cost = run.progress.warmed_up.num_evaluations
     num_chains = len(run.ensemble_of_chain)
     # A look costs as much as many evaluations of a JAX model, and less than few of a simulator.
     first, least, most = _FRUGAL_LOOKS if run.target.simulators else _BOLD_LOOKS
@@ -57,6 +63,8 @@ def draw_until_converged(run: Run, target_ess: int, budget: int) -> list[str]:
                 return []
             # One visit's weight falls as 1/draws, so its error falls faster than usual.
             shortfall = min(found.sd_shortfall**0.5, last_step / steps)
+        if starts_again((run.num_evaluations - warmup_cost) * (shortfall - 1)):
+            return None
 
         # Draws this correlated lose almost nothing by thinning, which bounds time and memory.
         draws_per_ess = run.progress.num_draws * num_chains / max(target_ess, 100 * num_chains)

@@ -14,15 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.infer import MCMC
+from numpyro.infer import MCMC, init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import identity, is_prng_key
 
+from cbsample.dynamics.atlas import draw_from
 from cbsample.errors import check_flag, check_optional_count
+from cbsample.exploration import scout
+from cbsample.exploration.oracle import Oracle
+from cbsample.exploration.probes import draw_points
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import EnsembleState, announce, chain_fields
 from cbsample.methods.base import Method
+from cbsample.methods.charted import matching
 from cbsample.particles import PyTree, when
 from cbsample.simulators.failures import FailureLog
 from cbsample.simulators.simulator import watching
@@ -34,6 +39,7 @@ from cbsample.targets.target import Differentiation, Target
 # `postprocess_fn` is given only `z`, so values that the particles carry travel under this key.
 _CARRIED = "_carried_sites"
 _MAX_ENSEMBLE_VALUES = 2**27
+_NUM_SCOUTING_STARTS = 32
 
 
 def differentiation_mode(forward_mode_differentiation: bool) -> Differentiation:
@@ -53,6 +59,7 @@ class EnsembleKernel(MCMCKernel):
         num_particles: int | None,
         init_strategy: Callable,
         differentiation: Differentiation,
+        find_modes: bool,
     ) -> None:
         self.model = model
         self.potential_fn = potential_fn
@@ -65,6 +72,7 @@ class EnsembleKernel(MCMCKernel):
                 raise TypeError(f"`{name}` must be a function, but it is {value!r}.")
         self.num_particles = check_optional_count("num_particles", num_particles, 2)
         self.init_strategy = init_strategy
+        self.find_modes = check_flag("find_modes", find_modes)
         self._differentiation = differentiation
 
     def _sources(self) -> dict[str, Any]:
@@ -154,6 +162,32 @@ class EnsembleKernel(MCMCKernel):
                 problem.refuse_start(ensemble.particles.position, failures)
         return ensemble
 
+    def scouts(self, method: Method, target: Target) -> bool:
+        size = target.layout.size
+        return self.find_modes and size <= scout.MAX_DIMENSION and method.scouting_budget(size) > 0
+
+    def oracle(self, target: Target, *memory: Any) -> Oracle:
+        return Oracle(target, self._differentiation is not None, *memory)
+
+    def _scout_for_any_chain(self, problem: Problem, method: Method) -> tuple[scout.Findings, int]:
+        """NumPyro stacks the states of its chains, so all must find as many modes.
+
+        That is why this depends neither on a chain's key nor on its `init_params`.
+        """
+        target, rng = problem.target, np.random.default_rng(0)
+        is_blind = problem.model is None and target.program.structure.calls_host
+        if is_traced(target) or is_blind or not self.scouts(method, target):
+            return scout.Findings(), 0
+        starts = rng.uniform(-2, 2, (_NUM_SCOUTING_STARTS, target.layout.size))
+        if problem.model is not None and (
+            target.simulators or self.init_strategy is not init_to_uniform
+        ):
+            starts = draw_points(problem.start_from(self.init_strategy), 0)[: len(starts)]
+        oracle, budget = self.oracle(target), method.scouting_budget(target.layout.size)
+        with watching(target.simulators, FailureLog()):
+            found = scout.find_modes(rng, oracle, problem, np.asarray(starts, float), budget)
+        return found, oracle.cost
+
     def init(
         self,
         rng_key: Array,
@@ -164,21 +198,27 @@ class EnsembleKernel(MCMCKernel):
     ) -> EnsembleState:
         chain_shape = () if is_prng_key(rng_key) else (len(rng_key),)
         num_chains = int(np.prod(chain_shape))
-        if is_traced(rng_key) and init_params is None:
-            # Under `pmap` or `vmap` the real start cannot be inspected, so try one outside.
-            with jax.core.eval_context():
-                problem = self.bind(model_args, model_kwargs, None, 0, num_chains)
+        # Under `pmap` or `vmap` nothing can be inspected, so that is done outside.
+        with jax.core.eval_context():
+            problem = self.bind(model_args, model_kwargs, init_params, len(chain_shape), num_chains)
+            method = self.method(problem.target)
+            if is_traced(rng_key) and init_params is None:
                 start = self.start_of(problem, None, chain_shape)
                 if not (is_traced((problem.target, start)) or problem.target.simulators):
-                    method = self.method(problem.target)
                     self.start_ensemble(
                         jax.random.key(0), method, problem, start, num_warmup, num_chains
                     )
-        problem = self.bind(model_args, model_kwargs, init_params, len(chain_shape), num_chains)
+            found, cost = self._scout_for_any_chain(problem, method)
         start = self.start_of(problem, init_params, chain_shape)
         rng_key, key = _split(rng_key)
-        method = self.method(problem.target)
-        ensemble = self.start_ensemble(key, method, problem, start, num_warmup, num_chains)
+        size = self.ensemble_size(method, problem.target.layout.size, num_chains)
+        may_move = found.is_multimodal or self.init_strategy is init_to_uniform
+        if found.modes is not None and init_params is None and may_move:
+            start = draw_from(jax.random.fold_in(key, 1), found.modes, size)
+        if found.is_multimodal:
+            method = method.charted(found.modes)
+        ensemble = self.start_ensemble(key, method, problem, start, num_warmup, size)
+        ensemble = life.charge(ensemble, cost, 0 if found.is_complete else Trouble.MANY_MODES)
         return _pack(problem.target, ensemble, rng_key, self.model is not None)
 
     def _resume(self, state: EnsembleState, args: tuple, kwargs: dict | None) -> Target:
@@ -192,18 +232,21 @@ class EnsembleKernel(MCMCKernel):
             )
         return target
 
+    def _method_for(self, target: Target, state: EnsembleState) -> Method:
+        return matching(self.method(target), state.ensemble.warmup)
+
     def sample(
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
     ) -> EnsembleState:
         target = self._resume(state, model_args, model_kwargs)
-        return _sample(self.method(target), target, state, self.model is not None)
+        return _sample(self._method_for(target, state), target, state, self.model is not None)
 
     def refresh(
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
     ) -> EnsembleState:
         """Recompute cached values after another Gibbs block has moved."""
         target = self._resume(state, model_args, model_kwargs)
-        method = self.method(target)
+        method = self._method_for(target, state)
         ensemble = life.refresh(method, target, _unpack(state), state.potential_energy.size)
         return _pack(target, ensemble, state.rng_key, self.model is not None)
 
@@ -212,6 +255,7 @@ class EnsembleKernel(MCMCKernel):
             raise ValueError("A Gibbs block needs a `model`, not a `potential_fn`. Pass one.")
         kernel = copy.copy(self)
         kernel.model = wrapper(self.model)
+        kernel.find_modes = False  # they would move with the other blocks
         return kernel
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:

@@ -30,6 +30,8 @@ class CBS(EnsembleKernel):
     :param beta: with `adjust=False`, a fixed inverse temperature β. By default β adapts at each
         step, so that the weights' effective size is half the ensemble.
     :param init_strategy: a NumPyro initialization strategy.
+    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+        `False` samples whichever mode the start leads to.
 
     >>> import jax, numpyro, numpyro.distributions as dist
     >>> from cbsample import CBS, MCMC
@@ -51,8 +53,9 @@ class CBS(EnsembleKernel):
         alpha: float | None = None,
         beta: float | None = None,
         init_strategy: Callable = init_to_uniform,
+        find_modes: bool = True,
     ) -> None:
-        super().__init__(model, potential_fn, num_particles, init_strategy, differentiation=None)
+        super().__init__(model, potential_fn, num_particles, init_strategy, None, find_modes)
         self.adjust = check_flag("adjust", adjust)
         if adjust:
             reason = "belongs to the unadjusted dynamics. Pass `adjust=False`, or leave it out."

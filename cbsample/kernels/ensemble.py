@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cbsample.methods.base import Method
@@ -39,6 +40,7 @@ class Trouble(enum.IntFlag):
     IMPRECISE = enum.auto()
     NOISY = enum.auto()
     FAILURES = enum.auto()
+    MANY_MODES = enum.auto()
     DIVERGED = enum.auto()
     NO_START = enum.auto()
 
@@ -126,6 +128,22 @@ def start(
         ensemble = when(~no_start, partial(_check_noise, target), ensemble)
     # A weakly typed leaf would turn strong in the first step, and compile the step a second time.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), ensemble)
+
+
+def succeed(old: Ensemble, new: Ensemble) -> Ensemble:
+    """An ensemble that has started again, with its predecessor's cost and lasting trouble."""
+    lasting = int(old.trouble) & (Trouble.NOISY | Trouble.MANY_MODES)
+    return charge(new, int(old.num_evaluations), Trouble(lasting))._replace(
+        health=new.health and new.health._replace(noise=old.health.noise)
+    )
+
+
+def charge(ensemble: Ensemble, cost: int, trouble: int = 0) -> Ensemble:
+    """Add evaluations that were made on the host."""
+    return ensemble._replace(
+        num_evaluations=ensemble.num_evaluations + np.int32(cost),
+        trouble=ensemble.trouble | np.int32(trouble),
+    )
 
 
 def _overwrite(old: T, new: T) -> T:

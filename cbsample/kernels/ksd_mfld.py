@@ -29,6 +29,8 @@ class KSDMFLD(EnsembleKernel):
     :param temperature: λ. Errors in the means are about √(λ/6) times those of random draws, until
         the exact run's own error takes over. Time grows as 1/√λ.
     :param init_strategy: a NumPyro initialization strategy.
+    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+        `False` samples whichever mode the start leads to.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
     """
 
@@ -43,10 +45,13 @@ class KSDMFLD(EnsembleKernel):
         stein_kernel: str | Kernel = "imq",
         temperature: float = 0.005,
         init_strategy: Callable = init_to_uniform,
+        find_modes: bool = True,
         forward_mode_differentiation: bool = False,
     ) -> None:
         differentiation = differentiation_mode(forward_mode_differentiation)
-        super().__init__(model, potential_fn, num_particles, init_strategy, differentiation)
+        super().__init__(
+            model, potential_fn, num_particles, init_strategy, differentiation, find_modes
+        )
         self.stein_kernel = get_kernel(stein_kernel)
         self.temperature = check_number("temperature", temperature, allow_zero=False)
 

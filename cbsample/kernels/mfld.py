@@ -55,6 +55,8 @@ class MFLD(EnsembleKernel):
     :param batch_size: rows in a batch of a functional's data. For "sgd" and "svrg", 64 by default.
     :param anchor_every: SVRG's m, the steps between passes over the data. By default rows/batch.
     :param init_strategy: a NumPyro initialization strategy.
+    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+        `False` samples whichever mode the start leads to.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
 
     >>> import jax, numpyro, numpyro.distributions as dist
@@ -79,6 +81,7 @@ class MFLD(EnsembleKernel):
         batch_size: int | None = None,
         anchor_every: int | None = None,
         init_strategy: Callable = init_to_uniform,
+        find_modes: bool = True,
         forward_mode_differentiation: bool = False,
     ) -> None:
         if isinstance(model, Functional):
@@ -87,7 +90,9 @@ class MFLD(EnsembleKernel):
             functional = Functional(functional)
         self.functional = functional
         differentiation = differentiation_mode(forward_mode_differentiation)
-        super().__init__(model, potential_fn, num_particles, init_strategy, differentiation)
+        super().__init__(
+            model, potential_fn, num_particles, init_strategy, differentiation, find_modes
+        )
         self.adjust = None if adjust is None else check_flag("adjust", adjust)
         self.step_size, self.estimator = step_size, estimator
         self.batch_size = check_optional_count("batch_size", batch_size, 1)

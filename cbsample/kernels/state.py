@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from cbsample.errors import ConvergenceWarning
+from cbsample.exploration.scout import MAX_MODES
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.particles import PyTree, when
 
@@ -34,6 +35,11 @@ MESSAGES = {
         "The simulator fails within the posterior's bulk, and a failure counts as zero density, so "
         "part of the posterior is missing. See the black box's `failures`. Mend the simulator or "
         "raise its `timeout`; if those parameters are impossible, exclude them in the prior."
+    ),
+    Trouble.MANY_MODES: (
+        f"The posterior has more than {MAX_MODES} modes, and the draws cover only the heaviest of "
+        "those found. If the modes are copies of each other, break the symmetry in the model, "
+        "or pass `find_modes=False` to sample one."
     ),
     Trouble.DIVERGED: (
         "The particles diverged, because `step_size` is too large. Lower it. If it was chosen "

@@ -1,11 +1,13 @@
 """What a sampling method provides, so that both drivers can run it."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
+from cbsample.dynamics.atlas import Atlas
 from cbsample.particles import Particles, StepInfo
 
 Step = tuple[Particles, Any, StepInfo]  # the moved particles, the method's state, and what happened
@@ -42,6 +44,26 @@ class Method(ABC):
     def log_volume(self, warmup: Any) -> Array:
         """Half the log determinant of the posterior's covariance, or NaN if it is unknown."""
         return jnp.array(jnp.nan)
+
+    def scouting_budget(self, dimension: int) -> int:
+        """The evaluations for a first look for modes: under a fifth of an easy run's."""
+        return 0
+
+    def draw_cost(self, warmup: Any) -> Array:
+        """A low estimate of the evaluations for each effective draw, from warm-up so far."""
+        return jnp.zeros(())
+
+    def tolerable_cost(self, dimension: int) -> float:
+        """The `draw_cost` above which a nonlinear map is worth fitting."""
+        return math.inf
+
+    def charted(self, atlas: Atlas) -> "Method":
+        """The method that runs in this atlas. It is needed if either of the above asks for one."""
+        raise NotImplementedError
+
+    def init_white(self, particles: Particles) -> Any:
+        """As `init`, for the inner method of `Charted`: the target is nearly a standard normal."""
+        raise NotImplementedError
 
     def has_diverged(self, info: StepInfo, warmup: Any) -> Array:
         return jnp.array(False)

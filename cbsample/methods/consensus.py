@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbsample.adaptation import burn_in
+from cbsample.adaptation import burn_in, window
 from cbsample.adaptation import consensus as adaptation
 from cbsample.dynamics import consensus as dynamics
+from cbsample.dynamics.atlas import Atlas
 from cbsample.methods.base import Method, Step
+from cbsample.methods.charted import Charted
 from cbsample.particles import Particles
 from cbsample.targets.target import Target
 
 _EFFECTIVE_FRACTION = 0.5
 _MAX_ADAPTIVE_BETA = 1e4
+_LONG_SEARCH = 30.0
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +33,24 @@ class AdjustedConsensus(Method):
 
     def log_volume(self, warmup: Any) -> Array:
         return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
+
+    def scouting_budget(self, dimension: int) -> int:
+        return 1000 + 200 * dimension + 6 * dimension**2
+
+    def draw_cost(self, warmup: Any) -> Array:
+        # No Gaussian is at rest on a curved posterior, so a search that goes on is a sign of one.
+        searching = jnp.where(warmup.search.now.time > _LONG_SEARCH, jnp.inf, 0)
+        settling = window.autocorrelation_time(warmup.settling.window)
+        return jnp.where(warmup.search.arrived, settling, searching)
+
+    def tolerable_cost(self, dimension: int) -> float:
+        return 25 + dimension
+
+    def charted(self, atlas: Atlas) -> Method:
+        return Charted(AdjustedConsensus(), atlas)
+
+    def init_white(self, particles: Particles) -> Any:
+        return adaptation.init_white(particles)
 
     def init(self, target: Target, particles: Particles) -> tuple[Particles, Any]:
         return particles, adaptation.init(particles, adaptation.start_fit)

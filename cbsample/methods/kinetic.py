@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import jax
 from jax import Array
 
-from cbsample.adaptation import kinetic
+from cbsample.adaptation import kinetic, window
 from cbsample.adaptation.kinetic import KineticWarmup
 from cbsample.dynamics import langevin
+from cbsample.dynamics.atlas import Atlas
 from cbsample.methods.base import Method, Step
+from cbsample.methods.charted import Charted
 from cbsample.particles import Particles
 from cbsample.targets.target import Target
 
@@ -30,6 +32,22 @@ class KineticLangevin(Method):
 
     def max_cost(self, warmup: KineticWarmup, tuning: bool) -> Array:
         return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)
+
+    def scouting_budget(self, dimension: int) -> int:
+        return 1800 + 60 * dimension + dimension**2
+
+    def draw_cost(self, warmup: KineticWarmup) -> Array:
+        steps = window.autocorrelation_time(warmup.window) * ~warmup.searching
+        return steps * warmup.tuning.num_steps(0)
+
+    def tolerable_cost(self, dimension: int) -> float:
+        return 60 + dimension
+
+    def charted(self, atlas: Atlas) -> Method:
+        return Charted(self, atlas)
+
+    def init_white(self, particles: Particles) -> KineticWarmup:
+        return kinetic.init(particles)
 
     def init(self, target: Target, particles: Particles) -> tuple[Particles, KineticWarmup]:
         return particles, kinetic.init(particles)

@@ -47,6 +47,15 @@ class SurrogateConsensus(AdjustedConsensus):
     def log_volume(self, warmup: SurrogateState) -> Array:
         return super().log_volume(warmup.tuning)
 
+    def scouting_budget(self, dimension: int) -> int:
+        return 350 + 50 * dimension
+
+    def draw_cost(self, warmup: SurrogateState) -> Array:
+        return super().draw_cost(warmup.tuning)
+
+    def tolerable_cost(self, dimension: int) -> float:
+        return 3 + dimension / 4
+
     def init(self, target: Any, particles: Particles) -> tuple[Particles, SurrogateState]:
         tuning = adaptation.init(particles, adaptation.start_fit)
         frame, terms = tuning.settling.proposal, regression.num_quadratic_terms(target.layout.size)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -50,6 +51,12 @@ def _placeholder(site: Site) -> Array | None:
     return transform(jnp.zeros(shape))
 
 
+def _is_improper(prior: Any) -> bool:
+    if isinstance(prior, dist.MaskedDistribution | dist.ImproperUniform):
+        return True
+    return hasattr(prior, "base_dist") and _is_improper(prior.base_dist)
+
+
 def _check_supported(site: Site) -> None:
     name = site["name"]
     if not _is_latent(site) or _is_continuous_latent(site):
@@ -79,6 +86,7 @@ class BoundModel:
         self._arguments |= {f"argument '{name}'": value for name, value in kwargs.items()}
         self.latent_shapes: dict[str, tuple[int, ...]] = {}  # unconstrained
         self.value_shapes: dict[str, tuple[int, ...]] = {}  # constrained
+        self.improper: set[str] = set()
         self._deterministic: list[str] = []
         self.site_names: set[str] = set()
         self._enumerates = False
@@ -114,6 +122,8 @@ class BoundModel:
                 shape = jnp.shape(site["value"])
                 self.latent_shapes[name] = biject_to(site["fn"].support).inverse_shape(shape)
                 self.value_shapes[name] = shape
+                if _is_improper(site["fn"]):
+                    self.improper.add(name)
             elif _is_latent(site):
                 self._enumerates = True
             elif site["type"] == "deterministic":
@@ -230,6 +240,18 @@ class BoundModel:
         return self.layout.flatten(
             {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in sites.items()}
         )
+
+    def draw_prior(self, key: Array) -> Array:
+        """One flat, unconstrained point. Sites with improper priors are at the origin."""
+
+        def draw(site: Site) -> Array | None:
+            if site["name"] not in self.improper:
+                with suppress(NotImplementedError):
+                    return site["fn"](**site["kwargs"])
+            self.improper.add(site["name"])
+            return _placeholder(site)
+
+        return self.draw_start(draw, key)
 
     def unconstrain(self, values: dict[str, Array]) -> Array:
         """One draw's latent sites, as a flat unconstrained point."""

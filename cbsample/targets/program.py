@@ -36,6 +36,7 @@ class _Structure:
         calls = [step for step in all_steps(block) if step.primitive is simulate_p]
         self.simulators = tuple({step.params["simulator"]: None for step in calls})
         self.calls_host = bool(callbacks or calls)
+        self.loops_freely = any(step.primitive.name == "while" for step in all_steps(block))
         self.vectorizes = not any(
             step.params.get("vmap_method", "") is None or step.params.get("ordered")
             for step in callbacks

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ from cbsample.driver.checkpoints.identity import describe_difference, identify, 
 from cbsample.driver.checkpoints.store import Record, Store
 from cbsample.driver.job import Job
 from cbsample.driver.progress import Plan, Progress, WarmedUp, count_draws
+from cbsample.dynamics.atlas import Atlas, Modes, Straightened
+from cbsample.dynamics.transport import Transport
 from cbsample.errors import CheckpointError
+from cbsample.exploration.oracle import Paid
 from cbsample.functionals.objective import Objective
 from cbsample.kernels.ensemble import rounding
 from cbsample.particles import PyTree
@@ -24,7 +28,7 @@ _WORK_PER_WRITE = 40  # in time, so that writing takes a fortieth
 _LONGEST_WAIT = 600.0  # seconds, should one write have stalled
 _SIMULATOR_WAIT = 1.0  # the longest, with a simulator
 _FIRST_WAIT = 0.5
-_COUNTERS = "thinning", "attempt", "num_draws", "edition"
+_COUNTERS = "thinning", "attempt", "num_draws", "edition", "has_scouted", "num_fits", "next_review"
 
 
 @contextmanager
@@ -68,7 +72,7 @@ class Checkpoint:
         self._check_probe(probe, np.max(state.arrays.get("ensembles/health/noise", 0.0)))
 
         info, run.num_chains = state.info, state.info["num_chains"]
-        template = jax.eval_shape(lambda: self._job.begin(0, 0))
+        template = jax.eval_shape(partial(self._job.begin, 0, 0, None), _atlas(state.arrays))
         stacked = self._fill({"ensembles": template}, state.arrays, 0, 1)["ensembles"]
         ensembles = [
             jax.device_put(jax.tree.map(lambda leaf, index=index: leaf[index], stacked))
@@ -89,7 +93,8 @@ class Checkpoint:
             warmed_up=info["warmed_up"] and WarmedUp(**info["warmed_up"]),
             blocks=blocks,
             plan=Plan(**info["plan"]),
-            **{name: info[name] for name in _COUNTERS},
+            paid=tuple(Paid(**record.arrays, cost=record.info) for record in store.read("paid")),
+            **{name: info[name] for name in _COUNTERS if name in info},
         )
 
     def _read_one(self, kind: str) -> Record:
@@ -152,13 +157,18 @@ class Checkpoint:
             cleared.append("draws")
         if progress.num_draws > first:
             added["draws"] = Record(None, named(progress.draws_from(first)))
+        same_stage = saved and saved.paid and progress.paid and saved.paid[0] is progress.paid[0]
+        kept = len(saved.paid) if saved and same_stage else 0
+        if not kept:
+            cleared.append("paid")
+        paid = [Record(n, {"position": x, "potential": v}) for x, v, n in progress.paid[kept:]]
         if failures := run.failures.kept[self._num_failures :]:
             arrays: dict[str, np.ndarray] = {}
             added["failures"] = Record(_encode(failures, arrays), arrays)
         # If Ctrl-C comes during the write, it is unknown which draws the file has.
-        self._saved = saved and saved._replace(edition=-1)
+        self._saved = saved and saved._replace(edition=-1, paid=())
         self._num_failures += len(failures)
-        self._store.write(added, cleared)
+        self._store.write([*added.items(), *(("paid", record) for record in paid)], cleared)
         self._saved = progress._replace(blocks=())
         if "probe" in added:
             self._probed_after_warmup = is_warm
@@ -175,6 +185,14 @@ class Checkpoint:
             "num_failures": self._run.failures.count,
         }
         return Record(info, named({"ensembles": ensembles, "objectives": progress.objectives}))
+
+
+def _atlas(arrays: dict[str, np.ndarray]) -> Atlas | None:
+    """The first ensemble's, if it has one."""
+    found = {name.split("/")[-1]: x[0] for name, x in arrays.items() if "/atlas/" in name}
+    if not found:
+        return None
+    return Modes(**found) if "means" in found else Straightened(Transport(**found))
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:

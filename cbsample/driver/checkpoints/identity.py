@@ -64,7 +64,7 @@ def identify(job: Job) -> dict[str, Any]:
         },
         "data": _digest(job.arguments),
         # These cover the data that a model closes over, but depend on how it is traced.
-        "constants": {_software(): _digest((run.target, run.method, job.starts))},
+        "constants": {_software(): _digest((run.target, run.plain_method, job.starts))},
     }
 
 

@@ -96,8 +96,8 @@ class Store:
             records.append(Record(json.loads(info), dict(np.load(io.BytesIO(arrays)))))
         return records
 
-    def write(self, added: dict[str, Record], cleared: list[str]) -> None:
-        """Clear some kinds, and add a record to some: all of that, or none."""
+    def write(self, added: list[tuple[str, Record]], cleared: list[str]) -> None:
+        """Clear some kinds, and add records to some: all of that, or none."""
         execute = self._database.execute
         with self._explaining("written"), self._database:
             execute("BEGIN")
@@ -110,7 +110,7 @@ class Store:
                 )
             for kind in cleared:
                 execute("DELETE FROM records WHERE kind = ?", (kind,))
-            for kind, record in added.items():
+            for kind, record in added:
                 (number,) = execute(
                     "SELECT count(*) FROM records WHERE kind = ?", (kind,)
                 ).fetchone()

@@ -1,0 +1,149 @@
+"""When a run looks for modes or fits a nonlinear map, and how its ensembles then start again."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from cbsample.driver import loops
+from cbsample.driver.progress import FIRST_REVIEW, MAX_FITS
+from cbsample.driver.run import Run
+from cbsample.dynamics.atlas import Atlas, Modes, atlas_in, draw_from
+from cbsample.exploration import scout, straighten
+from cbsample.exploration.oracle import Oracle, Paid
+from cbsample.kernels import ensemble as life
+from cbsample.kernels.base import EnsembleKernel
+from cbsample.kernels.ensemble import Trouble
+from cbsample.targets.problem import Problem
+
+_APART = 4.0  # sds
+_STEPS_TO_SETTLE = 200  # that a warm-up of fixed length must have left
+_USUAL_ESS = 2000
+
+
+class Explorer:
+    def __init__(
+        self,
+        kernel: EnsembleKernel,
+        problem: Problem,
+        run: Run,
+        key: Array,
+        num_warmup: int | None,
+    ) -> None:
+        self._kernel, self._problem, self._run = kernel, problem, run
+        self._key, self._num_warmup = key, num_warmup
+        self._dimension = problem.target.layout.size
+
+    def _generator(self) -> np.random.Generator:
+        """The same on resuming, so that the stored results are asked for again."""
+        progress = self._run.progress
+        seed = np.asarray(jax.random.key_data(self._key)).tolist()
+        return np.random.default_rng([*seed, progress.has_scouted, progress.num_fits])
+
+    def _oracle(self) -> Oracle:
+        run = self._run
+
+        def after_batch(batch: Paid) -> None:
+            if run.target.simulators:
+                run.commit(list(run.ensembles), paid=(*run.progress.paid, batch))
+            run.check_time()
+
+        return self._kernel.oracle(run.target, run.progress.paid, after_batch)
+
+    def _particles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Positions and potentials, with the ensembles in turn."""
+        each = [(e.particles.position, e.particles.potential) for e in self._run.ensembles]
+        position, potential = (np.stack(part, 1, dtype=float) for part in zip(*each, strict=True))
+        return position.reshape(-1, self._dimension), potential.ravel()
+
+    def _finish(
+        self, oracle: Oracle, atlas: Atlas | None, trouble: int = 0, **changes: Any
+    ) -> bool:
+        """Commit a stage, and say whether warm-up goes on in its atlas."""
+        run, ensembles = self._run, list(self._run.ensembles)
+        iteration = max(run.iterations)
+        # Of a lone mode, the first ensemble starts there. The rest may yet find a better one.
+        is_lone = isinstance(atlas, Modes) and len(atlas.means) == 1
+        method = run.plain_method if is_lone or atlas is None else run.plain_method.charted(atlas)
+        limit = self._num_warmup
+        if limit is None:
+            limit = iteration + method.patience(self._dimension)
+        for index in range(0 if atlas is None else 1 if is_lone else len(ensembles)):
+            key = jax.random.fold_in(run.keys[index], -1 - iteration + 2**32)
+            start = draw_from(jax.random.fold_in(key, 0), atlas, run.num_particles)
+            new = self._kernel.start_ensemble(
+                key, method, self._problem, start, limit, run.num_particles
+            )
+            new = new._replace(iteration=new.iteration + np.int32(iteration))
+            ensembles[index] = life.succeed(ensembles[index], new)
+        ensembles[0] = life.charge(ensembles[0], oracle.cost, trouble)
+        progress = run.progress._replace(ensembles=ensembles, paid=(), **changes)
+        if atlas is not None:
+            progress = progress.back_in_warmup(run.first_thinning)
+            progress = progress._replace(next_review=iteration + FIRST_REVIEW)
+        run.progress = progress
+        run.commit(run.ensembles)
+        return atlas is not None
+
+    def _scout(self, budget: int) -> bool:
+        run = self._run
+        wanted = run.plain_method.scouting_budget(self._dimension)
+        room = (budget - run.num_evaluations) // 2
+        # Noise would pass for a multitude of modes.
+        useless = Trouble.NOISY in run.trouble or 2 * wanted > room
+        if useless or not self._kernel.scouts(run.plain_method, run.target):
+            run.update(has_scouted=True)
+            return False
+        oracle, starts = self._oracle(), self._particles()[0]
+        found = scout.find_modes(self._generator(), oracle, self._problem, starts, wanted, room)
+        modes = found.modes
+        if modes is not None and not found.is_multimodal and _holds(modes, starts):
+            modes = None
+        trouble = 0 if found.is_complete else Trouble.MANY_MODES
+        return self._finish(oracle, modes, trouble, has_scouted=True)
+
+    def _fit(self, budget: int) -> bool:
+        run, oracle = self._run, self._oracle()
+        is_late = self._num_warmup is not None and (
+            max(run.iterations) + _STEPS_TO_SETTLE > self._num_warmup
+        )
+        has_modes = isinstance(atlas_in(run.ensembles[0].warmup), Modes)
+        if is_late or has_modes or run.progress.num_fits >= MAX_FITS:
+            return False
+        needed = straighten.most_evaluations(oracle)
+        if not needed or 1.5 * run.num_evaluations + needed > budget:
+            run.update(num_fits=MAX_FITS)
+            return False
+        chart = straighten.straighten(self._generator(), oracle, *self._particles())
+        return self._finish(oracle, chart, num_fits=run.progress.num_fits + 1)
+
+    def begin(self, budget: int) -> None:
+        """Scouting is best from settled particles, unless warm-up is too dear to repeat."""
+        run = self._run
+        if not run.progress.has_scouted and (
+            self._num_warmup is not None or run.method.interacting
+        ):
+            self._scout(budget)
+
+    def review_warmup(self, budget: int, has_ended: bool) -> bool:
+        """Whether the ensembles have started again, because one consensus was not enough."""
+        run = self._run
+        tolerable = run.method.tolerable_cost(self._dimension)
+        is_slow = tolerable < np.inf and any(
+            loops.draw_cost(run.method, ensemble) > tolerable for ensemble in run.ensembles
+        )
+        if not run.progress.has_scouted and (is_slow or has_ended) and self._scout(budget):
+            return True
+        return is_slow and self._fit(budget)
+
+    def review_sampling(self, budget: int, evaluations_to_come: float) -> bool:
+        tolerable = _USUAL_ESS * self._run.plain_method.tolerable_cost(self._dimension)
+        is_slow = evaluations_to_come > tolerable and self._num_warmup is None
+        return is_slow and self._fit(budget)
+
+
+def _holds(modes: Modes, position: np.ndarray) -> bool:
+    """Whether many of the particles are in the first mode."""
+    white = (position - np.asarray(modes.means)[0]) @ np.asarray(modes.whiteners)[0].T
+    return bool(np.quantile(np.mean(white**2, axis=1), 0.2) < _APART**2)

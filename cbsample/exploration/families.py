@@ -1,0 +1,139 @@
+"""Which coefficients of a `Transport` are fitted, and in which coordinates they start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from cbsample.dynamics.transport import Transport
+from cbsample.exploration.oracle import Oracle
+
+_MOST_COEFFICIENTS = 1500  # a fit takes their number cubed
+_FEW_LEADERS = 3
+
+
+@dataclass(frozen=True)
+class Family:
+    dimension: int
+    num_leaders: int
+    is_dense: bool  # otherwise a coordinate depends on the leaders alone, and on no square
+
+    @cached_property
+    def _masks(self) -> Transport:
+        rows, columns = np.ogrid[: self.dimension, : self.dimension]
+        earlier = np.arange(self.num_leaders) < rows
+        powers = np.hstack([earlier, earlier & self.is_dense])
+        return Transport(
+            centre=np.ones(self.dimension, bool),
+            mixer=(self.is_dense | (columns < self.num_leaders)) & (columns != rows),
+            unmixer=np.zeros((self.dimension, self.dimension), bool),
+            bend=(np.tril_indices(self.num_leaders)[0] < rows) & self.is_dense,
+            log_scale=powers,
+            offset=powers,
+            shape=np.ones((self.dimension, 4), bool),
+        )
+
+    @cached_property
+    def is_nonlinear(self) -> np.ndarray:
+        kinds = [name in ("bend", "log_scale", "offset") for name in Transport._fields]
+        return np.repeat(kinds, [mask.sum() for mask in self._masks])
+
+    @property
+    def size(self) -> int:
+        return self.is_nonlinear.size
+
+    def transport(self, coefficients: Array | np.ndarray) -> Transport:
+        """Zeros give the identity. The `unmixer` is left out."""
+        parts = jnp.split(coefficients, np.cumsum([mask.sum() for mask in self._masks])[:-1])
+        filled = Transport(
+            *(
+                jnp.zeros(mask.shape).at[np.nonzero(mask)].set(part)
+                for mask, part in zip(self._masks, parts, strict=True)
+            )
+        )
+        return filled._replace(mixer=filled.mixer + np.eye(self.dimension))
+
+
+class Frame(NamedTuple):
+    """Linear coordinates in which the particles are white, with the leaders first."""
+
+    mean: np.ndarray
+    factor: np.ndarray
+
+    def whiten(self, position: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(self.factor, (position - self.mean).T).T
+
+    def colour(self, white: np.ndarray) -> np.ndarray:
+        return self.mean + white @ self.factor.T
+
+    def absorb(self, transport: Transport) -> Transport:
+        """The same map, from the positions themselves."""
+        found = jax.tree.map(lambda leaf: np.asarray(leaf, float), transport)
+        unmixer = self.factor @ np.linalg.inv(found.mixer)
+        mixer = found.mixer @ np.linalg.inv(self.factor)
+        return found._replace(centre=self.colour(found.centre), mixer=mixer, unmixer=unmixer)
+
+
+def _gaussian(position: np.ndarray, order: np.ndarray, family: Family) -> Frame:
+    sd = position.std(axis=0)
+    correlation = np.atleast_2d(np.corrcoef(position[:, order].T))
+    factor = np.linalg.cholesky(correlation + 1e-12 * np.eye(len(sd)))
+    if not family.is_dense:
+        rest = slice(family.num_leaders, None)
+        factor[rest, rest] = np.diag(np.linalg.norm(factor[rest, rest], axis=1))
+    return Frame(position.mean(axis=0), sd[:, None] * factor[np.argsort(order)])
+
+
+def _led_by_sites(
+    rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray
+) -> Frame:
+    """Small sites lead, as hyperparameters do, and then coordinates that the spread depends on."""
+    standard = (position - position.mean(axis=0)) / position.std(axis=0)
+    white = _gaussian(position, np.arange(family.dimension), family).whiten(position)
+    # Of signs, so that the few particles in a wide mouth do not decide.
+    tamed = np.tanh(white)
+    products = (tamed @ tamed.T) ** 2
+    np.fill_diagonal(products, 0)
+    influence = np.sum(standard * (products @ standard), axis=0)
+    sizes = [int(np.prod(shape)) for shape in oracle.target.layout.shapes]
+    return _gaussian(position, np.lexsort([-influence, np.repeat(sizes, sizes)]), family)
+
+
+def _led_by_curvature(
+    rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray
+) -> Frame:
+    """A straight line soon leaves a curved ridge, so the potential is steepest along leaders."""
+    frame = _gaussian(position, np.arange(family.dimension), family)
+    white = 1.5 * rng.normal(size=(2 * family.dimension**2 + 16, family.dimension))
+    potential = oracle.potential(frame.colour(white))
+    white, potential = white[np.isfinite(potential)], potential[np.isfinite(potential)]
+    first, second = np.triu_indices(family.dimension)
+    terms = np.column_stack([white[:, first] * white[:, second], white, np.ones(len(white))])
+    found = scipy.linalg.lstsq(terms, np.sqrt(potential - potential.min()))[0]
+    curvature = np.zeros((family.dimension,) * 2)
+    curvature[first, second] = found[: len(first)]
+    return frame._replace(factor=frame.factor @ np.linalg.eigh(curvature + curvature.T)[1][:, ::-1])
+
+
+def candidates(dimension: int) -> list[tuple[Family, Callable[..., Frame]]]:
+    """The families to try, cheapest first, each with the function that gives its frame."""
+
+    def largest(counts: range, *densities: bool) -> list[Family]:
+        families = (Family(dimension, n, is_dense) for is_dense in densities for n in counts)
+        return [family for family in families if family.size <= _MOST_COEFFICIENTS][:1]
+
+    if dimension > _MOST_COEFFICIENTS // 8:
+        return []
+    few = min(_FEW_LEADERS, max(dimension - 1, 1))
+    by_sites = largest(range(few, few - 1, -1), True) or largest(range(few, 0, -1), False)
+    by_curvature = largest(range(min(dimension - 1, 16), min(dimension // 2, few) - 1, -1), True)
+    return [
+        *((family, _led_by_sites) for family in by_sites),
+        *((family, _led_by_curvature) for family in by_curvature if dimension > 1),
+    ]

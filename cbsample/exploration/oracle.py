@@ -1,0 +1,87 @@
+"""The potential for code on the host: at any number of points, from one compiled function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cbsample.particles import count_evaluations
+from cbsample.targets.target import Target
+
+# Small chunks waste little on padding. A simulator's padding is free, and its workers want more.
+_BATCH, _CHUNK, _SIMULATOR_BATCH = 256, 8, 64
+
+
+class Paid(NamedTuple):
+    """A batch of a simulator's results, kept so that a resumed run need not pay again."""
+
+    position: np.ndarray
+    potential: np.ndarray
+    cost: int
+
+
+@jax.jit
+def _evaluate(target: Target, chunks: Array, count: int) -> tuple[Array, Array | None, Array]:
+    """Potentials, gradients and the cost, of the first `count` chunks."""
+
+    def evaluate(position: Array) -> tuple:
+        found = target.evaluate(position)
+        return found.potential, found.gradient, count_evaluations(found.outcome, len(position))
+
+    def fill(index: Array, results: tuple) -> tuple:
+        return jax.tree.map(lambda a, b: a.at[index].set(b), results, evaluate(chunks[index]))
+
+    shapes = jax.eval_shape(evaluate, chunks[0])
+    empty = jax.tree.map(lambda x: jnp.zeros((len(chunks), *x.shape), x.dtype), shapes)
+    return lax.fori_loop(0, count, fill, empty)
+
+
+class Oracle:
+    def __init__(
+        self,
+        target: Target,
+        has_gradient: bool,
+        paid: tuple[Paid, ...] = (),
+        after_batch: Callable[[Paid], None] = lambda _: None,
+    ) -> None:
+        self.target, self.has_gradient, self.dimension = target, has_gradient, target.layout.size
+        self.dtype = jax.dtypes.canonicalize_dtype(float)
+        self.cost = 0
+        self.batch, self.chunk = (_SIMULATOR_BATCH,) * 2 if target.simulators else (_BATCH, _CHUNK)
+        self._paid = {batch.position.tobytes(): batch for batch in paid}
+        self._after_batch = after_batch
+
+    def potential(self, points: np.ndarray) -> np.ndarray:
+        """At points with any leading shape."""
+        return self.evaluate(points.reshape(-1, self.dimension))[0].reshape(points.shape[:-1])
+
+    def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Potentials, and gradients if there are any. A point that is not finite costs nothing."""
+        with np.errstate(over="ignore"):
+            points = points.astype(self.dtype)
+        potential, gradient = np.full(len(points), np.inf), np.zeros(points.shape)
+        real = np.flatnonzero(np.isfinite(points).all(axis=1))
+        for start in range(0, len(real), self.batch):
+            rows = real[start : start + self.batch]
+            values, slopes = self._evaluate_batch(points[rows])
+            potential[rows] = values[: len(rows)]
+            if self.has_gradient:
+                gradient[rows] = np.asarray(slopes).reshape(self.batch, -1)[: len(rows)]
+        return potential, gradient
+
+    def _evaluate_batch(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
+        padded = np.empty((self.batch, self.dimension), self.dtype)
+        padded[:] = np.nan if self.target.simulators else points[0]
+        padded[: len(points)] = points
+        if self._paid and (known := self._paid.get(padded.tobytes())) is not None:
+            self.cost += known.cost
+            return known.potential, None
+        chunks = padded.reshape(-1, self.chunk, self.dimension)
+        potential, gradient, cost = _evaluate(self.target, chunks, -(-len(points) // self.chunk))
+        batch = Paid(padded, np.asarray(potential).ravel(), int(np.asarray(cost).sum()))
+        self.cost += batch.cost
+        self._after_batch(batch)
+        return batch.potential, gradient

@@ -1,0 +1,82 @@
+"""Where to look for modes: over the prior's range, at growing scales, and about those known."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from cbsample.exploration.peaks import Peak
+from cbsample.targets.problem import Problem
+from cbsample.targets.program import Program
+
+_PRIOR_BATCH = 256
+
+
+@jax.jit
+def draw_points(draw: Program, seed: int) -> jax.Array:
+    return draw.map(jax.random.split(jax.random.key(seed), _PRIOR_BATCH))
+
+
+@dataclass
+class Range:
+    """What is known of where the posterior may lie, before any evaluation."""
+
+    prior: Program | None  # a key gives a flat point
+    is_flat: np.ndarray  # for each coordinate, whether its prior is improper or unknown
+    is_delicate: bool  # whether an absurd point could hang or crash the potential
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Range":
+        model, layout, prior = problem.model, problem.target.layout, None
+        is_flat = np.ones(layout.size, bool)
+        if model is not None and model.latent_shapes.keys() - model.improper:
+            prior = Program.trace(model.draw_prior, jax.random.key(0))
+            for name, entries in layout.unflatten(is_flat).items():
+                entries[...] = name in model.improper
+        structure = problem.target.program.structure
+        is_delicate = structure.calls_host or structure.loops_freely
+        return cls(prior, is_flat, is_delicate)
+
+    def _from_prior(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        if self.prior is None:
+            return np.zeros((count, self.is_flat.size))
+        seeds = rng.integers(2**31, size=-(-count // _PRIOR_BATCH)).tolist()
+        return np.concatenate([draw_points(self.prior, seed) for seed in seeds], dtype=float)[
+            :count
+        ]
+
+    def draw(self, rng: np.random.Generator, count: int, peaks: list[Peak]) -> np.ndarray:
+        shape = count, self.is_flat.size
+
+        def scales(low: float, high: float) -> np.ndarray:
+            return np.exp(rng.uniform(np.log(low), np.log(high), (count, 1)))
+
+        noise, from_prior = rng.normal(size=shape), self._from_prior(rng, count)
+        widest = 16 if self.is_delicate else 300
+        growing = noise * np.minimum(scales(1, widest), scales(1, widest))
+        broad = np.where(self.is_flat, growing, from_prior)
+        if not peaks:
+            return broad
+
+        # Other modes tend to be about as far out as the known ones.
+        own = rng.integers(len(peaks), size=count)
+        position = np.array([peak.position for peak in peaks])[own]
+        distance = np.sqrt(np.mean(position**2, axis=1, keepdims=True))
+        if self.is_delicate:  # one coordinate's large unit must not spill into another
+            distance = np.minimum(distance, np.abs(position) + 4)
+        as_far = noise * distance * scales(0.7, 2.2)
+        spread = np.empty(shape)
+        for index, peak in enumerate(peaks):
+            spread[own == index] = noise[own == index] @ peak.factor.T
+        around = position + spread * scales(2, widest / 4)
+        # Many models cannot tell a sign.
+        signs = np.where(rng.random(shape) < rng.uniform(0, 1.3, (count, 1)), -1, 1)
+        mirrored = signs * (position + spread)
+
+        shares = [0.15, 0.65, 0.17, 0.03] if self.is_flat.any() else [0.55, 0.25, 0.15, 0.05]
+        kind = rng.choice(4, (count, 1), p=shares)
+        points = np.choose(kind, [broad, as_far, around, mirrored])
+        if self.is_delicate:
+            low, high = np.nanquantile(np.vstack([broad, position]), [0, 1], axis=0)
+            points = np.where(self.is_flat, points, np.clip(points, low, high))
+        return points

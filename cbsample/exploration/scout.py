@@ -1,0 +1,170 @@
+"""Look for the posterior's modes, since no ensemble would notice one that it missed.
+
+Descents find peaks. Probes then test the peaks' Laplace approximations far and wide, at one
+evaluation each, and new descents start where the potential is lower than they explain.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import log_softmax
+
+from cbsample.dynamics.atlas import Modes
+from cbsample.exploration.descent import descend
+from cbsample.exploration.oracle import Oracle
+from cbsample.exploration.peaks import Peak, are_apart, measure
+from cbsample.exploration.probes import Range
+from cbsample.targets.problem import Problem
+
+MAX_DIMENSION = 100
+MAX_MODES = 64
+_NEGLIGIBLE_LOG_MASS = 7.0
+_EXPLAINED = 0.015  # a smaller shortfall may be the error of a Laplace approximation
+_QUIET_ROUNDS = 3  # without a new mode, once there are several
+_MOST_EFFORT = 100_000  # evaluations in one round
+
+
+class Findings(NamedTuple):
+    """`modes` has those that hold mass. It is None if no second peak was seen, however slight."""
+
+    modes: Modes | None = None
+    is_complete: bool = True
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.modes is not None and len(self.modes.means) > 1
+
+
+class _Scout:
+    def __init__(self, rng: np.random.Generator, oracle: Oracle, where: Range) -> None:
+        self.rng, self.oracle, self.where = rng, oracle, where
+        self.peaks: list[Peak] = []
+        self.probes, self.potentials = np.zeros((0, oracle.dimension)), np.zeros(0)
+
+    @property
+    def massive(self) -> list[Peak]:
+        """The heaviest first. The margin is wide, since Laplace's approximation is rough."""
+        ranked = sorted(self.peaks, key=lambda peak: -peak.log_mass)
+        margin = _NEGLIGIBLE_LOG_MASS + self.oracle.dimension**0.5
+        return [peak for peak in ranked if peak.log_mass > ranked[0].log_mass - margin]
+
+    def num_descents(self, budget: float) -> int:
+        if self.oracle.has_gradient:
+            return self.oracle.chunk * int(np.clip(budget / 50 / self.oracle.chunk, 1, 16))
+        dimension = self.oracle.dimension
+        return int(np.clip(budget / ((dimension + 1) * (20 + dimension)), 2, 64))
+
+    def probe(self, count: float) -> None:
+        points = self.where.draw(self.rng, int(count), self.massive)
+        potentials = self.oracle.potential(points)
+        valid = np.isfinite(potentials)
+        self.probes = np.vstack([self.probes, points[valid]])
+        self.potentials = np.append(self.potentials, potentials[valid])
+
+    def _shortfall(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
+        """The share of the rise that the peaks predict which is not there."""
+        rises = np.array([peak.rise(points) for peak in self.peaks])
+        expected = rises + np.array([[peak.potential] for peak in self.peaks])
+        best = np.argmin(expected, axis=0), np.arange(len(points))
+        return (expected[best] - potentials) / (rises[best] + 20)
+
+    def is_known(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
+        known, bulk = np.zeros(len(points), bool), 2 + self.oracle.dimension
+        for peak in self.peaks:
+            rise, found = peak.rise(points), potentials - peak.potential
+            known |= (np.abs(found - rise) < 0.005 * rise) | ((rise < bulk) & (found > rise / 3))
+        return known
+
+    def unexplained(self) -> np.ndarray:
+        """Forget the probes that the peaks explain, and give the others' shortfalls."""
+        if not self.peaks:
+            return np.ones(len(self.probes))
+        shortfall = self._shortfall(self.probes, self.potentials)
+        kept = shortfall > _EXPLAINED
+        self.probes, self.potentials = self.probes[kept], self.potentials[kept]
+        return shortfall[kept]
+
+    def take_promising(self, count: int) -> np.ndarray:
+        """Unexplained probes: in turn the lowest, the least explained, and any."""
+        shortfall = self.unexplained()
+        keys = self.potentials, -shortfall, self.rng.random(shortfall.size)
+        in_turn = np.argsort(keys, axis=1)[:, :count].T.ravel()
+        chosen = list(dict.fromkeys(in_turn.tolist()))[:count]
+        points = self.probes[chosen]
+        self.probes, self.potentials = (
+            np.delete(x, chosen, axis=0) for x in (self.probes, self.potentials)
+        )
+        return points
+
+    def descend_from(self, points: np.ndarray, guess: np.ndarray, budget: float) -> None:
+        if not len(points):
+            return
+        factors = np.tile(guess, (len(points), 1, 1))
+        ends = descend(self.oracle, points, factors, self.oracle.cost + budget, self.is_known)
+        limit = self.oracle.cost + budget / 2
+        for index in np.argsort(ends.potential):
+            position, level, factor = (part[index] for part in ends)
+            if self.oracle.cost > limit or self.is_known(position[None], level[None])[0]:
+                continue
+            nearest = sorted(self.peaks, key=lambda peak: peak.rise(position[None])[0])[:2]
+            if all(are_apart(self.oracle, peak, position, level) for peak in nearest):
+                self.peaks += filter(None, [measure(self.oracle, position, level, factor)])
+
+    def look_further(self, budget: float, guess: np.ndarray) -> None:
+        end = self.oracle.cost + budget
+        self.probe(0.4 * budget)
+        if not self.unexplained().size:  # as with Gaussian tails; nothing calls for a descent
+            self.probe(0.55 * budget)
+            end += 0.5 * budget
+        count = -1
+        while len(self.peaks) > count and (left := end - self.oracle.cost) > 0:
+            count = len(self.peaks)
+            points = self.take_promising(self.num_descents(left))
+            self.descend_from(points, self.massive[0].factor if self.peaks else guess, left)
+
+
+def find_modes(
+    rng: np.random.Generator,
+    oracle: Oracle,
+    problem: Problem,
+    starts: np.ndarray,
+    budget: float,
+    limit: float = 2e6,
+) -> Findings:
+    """Spend about `budget` evaluations, and up to `limit` if there are several modes."""
+    scout = _Scout(rng, oracle, Range.of(problem))
+    with np.errstate(all="ignore"):
+        guess = _spread(starts)
+        scout.descend_from(starts[: scout.num_descents(0.3 * budget)], guess, 0.55 * budget)
+        scout.look_further(max(budget - oracle.cost, 0.3 * budget), guess)
+
+        # A narrow mode's basin is exponentially small in the dimension.
+        effort = max(budget, min(2000 * 1.5**oracle.dimension, _MOST_EFFORT))
+        effort = min(budget if oracle.target.simulators else effort, limit / 8)
+        quiet = 0
+        while 1 < (count := len(scout.massive)) <= MAX_MODES and quiet < _QUIET_ROUNDS:
+            if oracle.cost + 1.5 * effort > limit:
+                break
+            scout.look_further(effort, guess)
+            quiet = 0 if len(scout.massive) > count else quiet + 1
+    if len(scout.peaks) < 2:
+        return Findings()
+    return Findings(_as_modes(scout.massive[:MAX_MODES]), len(scout.massive) <= MAX_MODES)
+
+
+def _spread(points: np.ndarray) -> np.ndarray:
+    """A factor of their covariance, or of its diagonal if they are too few."""
+    count, dimension = points.shape
+    sd = np.nan_to_num(points.std(axis=0))
+    standard = np.nan_to_num((points - points.mean(axis=0)) / sd)
+    if count <= 2 * dimension or not sd.all():
+        return np.diag(np.where(sd > 0, sd, 1))
+    return sd[:, None] * np.linalg.cholesky(
+        standard.T @ standard / count + 1e-9 * np.eye(dimension)
+    )
+
+
+def _as_modes(peaks: list[Peak]) -> Modes:
+    means, levels, factors, whiteners, volumes = map(np.array, zip(*peaks, strict=True))
+    return jax.device_put(Modes(means, factors, whiteners, volumes, log_softmax(volumes - levels)))
