@@ -48,6 +48,11 @@ class Family:
     def size(self) -> int:
         return self.is_nonlinear.size
 
+    def coefficients(self, log_scale: np.ndarray) -> np.ndarray:
+        """Of the map that does nothing but this."""
+        parts = Transport(*map(np.zeros, map(np.shape, self._masks)))._replace(log_scale=log_scale)
+        return np.concatenate([part[mask] for part, mask in zip(parts, self._masks, strict=True)])
+
     def transport(self, coefficients: Array | np.ndarray) -> Transport:
         """Zeros give the identity. The `unmixer` is left out."""
         parts = jnp.split(coefficients, np.cumsum([mask.sum() for mask in self._masks])[:-1])
@@ -65,6 +70,7 @@ class Frame(NamedTuple):
 
     mean: np.ndarray
     factor: np.ndarray
+    log_scale: np.ndarray  # a first guess at the transport's
 
     def whiten(self, position: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.factor, (position - self.mean).T).T
@@ -80,14 +86,37 @@ class Frame(NamedTuple):
         return found._replace(centre=self.colour(found.centre), mixer=mixer, unmixer=unmixer)
 
 
-def _gaussian(position: np.ndarray, order: np.ndarray, family: Family) -> Frame:
-    sd = position.std(axis=0)
-    correlation = np.atleast_2d(np.corrcoef(position[:, order].T))
-    factor = np.linalg.cholesky(correlation + 1e-12 * np.eye(len(sd)))
-    if not family.is_dense:
-        rest = slice(family.num_leaders, None)
-        factor[rest, rest] = np.diag(np.linalg.norm(factor[rest, rest], axis=1))
-    return Frame(position.mean(axis=0), sd[:, None] * factor[np.argsort(order)])
+def _regress(values: np.ndarray, terms: np.ndarray, leaders: np.ndarray) -> tuple:
+    """Gaussian regression whose log sd is linear in the leaders, by Fisher scoring."""
+    levels = np.column_stack([np.ones(len(values)), leaders])
+    log_sd, used = np.zeros(levels.shape[1]), np.ones(levels.shape[1], bool)
+    for step in range(16 if leaders.size else 1):
+        precision = np.exp(-levels @ log_sd)
+        slopes = scipy.linalg.lstsq(terms * precision[:, None], values * precision)[0]
+        squares = ((values - terms @ slopes) * precision) ** 2
+        change = scipy.linalg.lstsq(levels[:, used], (squares / squares.mean() - 1) / 2)[0]
+        log_sd[used] += np.clip(change, -0.3, 0.3)
+        log_sd[0] += np.log(squares.mean()) / 2
+        if step == 10:  # keep only clear effects
+            used[1:] = np.abs(log_sd[1:]) * leaders.std(axis=0) > 2.5 / np.sqrt(len(values))
+            log_sd *= used
+    return slopes, log_sd
+
+
+def _gaussian(position: np.ndarray, order: np.ndarray, family: Family, num_leaders: int) -> Frame:
+    """Each coordinate given the earlier ones. Its spread may depend on the first `num_leaders`."""
+    count, dimension = position.shape
+    white, factor = np.zeros((count, dimension)), np.zeros((dimension, dimension))
+    mean, log_scale = np.zeros(dimension), np.zeros((dimension, 2 * family.num_leaders))
+    for row, column in enumerate(order):
+        earlier = row if family.is_dense else min(row, family.num_leaders)
+        terms = np.column_stack([np.ones(count), white[:, :earlier]])
+        leaders = np.clip(white[:, : min(row, num_leaders)], -4, 4)
+        slopes, log_sd = _regress(position[:, column], terms, leaders)
+        mean[column], factor[column, :earlier] = slopes[0], slopes[1:]
+        factor[column, row], log_scale[row, : leaders.shape[1]] = np.exp(log_sd[0]), log_sd[1:]
+        white[:, row] = (position[:, column] - terms @ slopes) / factor[column, row]
+    return Frame(mean, factor, log_scale)
 
 
 def _led_by_sites(
@@ -95,21 +124,22 @@ def _led_by_sites(
 ) -> Frame:
     """Small sites lead, as hyperparameters do, and then coordinates that the spread depends on."""
     standard = (position - position.mean(axis=0)) / position.std(axis=0)
-    white = _gaussian(position, np.arange(family.dimension), family).whiten(position)
+    white = _gaussian(position, np.arange(family.dimension), family, 0).whiten(position)
     # Of signs, so that the few particles in a wide mouth do not decide.
     tamed = np.tanh(white)
     products = (tamed @ tamed.T) ** 2
     np.fill_diagonal(products, 0)
     influence = np.sum(standard * (products @ standard), axis=0)
     sizes = [int(np.prod(shape)) for shape in oracle.target.layout.shapes]
-    return _gaussian(position, np.lexsort([-influence, np.repeat(sizes, sizes)]), family)
+    order = np.lexsort([-influence, np.repeat(sizes, sizes)])
+    return _gaussian(position, order, family, family.num_leaders)
 
 
 def _led_by_curvature(
     rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray
 ) -> Frame:
     """A straight line soon leaves a curved ridge, so the potential is steepest along leaders."""
-    frame = _gaussian(position, np.arange(family.dimension), family)
+    frame = _gaussian(position, np.arange(family.dimension), family, 0)
     white = 1.5 * rng.normal(size=(2 * family.dimension**2 + 16, family.dimension))
     potential = oracle.potential(frame.colour(white))
     white, potential = white[np.isfinite(potential)], potential[np.isfinite(potential)]

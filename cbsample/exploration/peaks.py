@@ -7,7 +7,7 @@ import numpy as np
 from cbsample.exploration.oracle import Oracle
 
 _RISE = 0.125  # of the potential over a difference: half an sd
-_MOST_PASSES, _MOST_TURNS = 12, 2
+_MOST_PASSES = 8
 _BARRIER = 1.5  # a lower one is crossed by ordinary steps
 
 
@@ -27,38 +27,37 @@ class Peak(NamedTuple):
         return np.sum(((points - self.position) @ self.whitener.T) ** 2, axis=1) / 2
 
 
-def measure(oracle: Oracle, position: np.ndarray, level: float, guess: np.ndarray) -> Peak | None:
-    """None if this is no minimum. Only differences along the true axes show a ridge's slope."""
+def measure(
+    oracle: Oracle, position: np.ndarray, level: float, guess: np.ndarray
+) -> tuple[Peak, bool]:
+    """Difference along the columns of `guess`. Also says whether this is surely a minimum.
+
+    A ridge's slope shows only along the true axes, so a poor guess leaves that in doubt.
+    """
     wanted = _RISE + 100 * np.finfo(oracle.dtype).eps * abs(level)
-    first, second = np.triu_indices(len(guess), 1)
 
     def rises(offsets: np.ndarray) -> np.ndarray:
         found = oracle.potential(position + offsets) - level
-        return np.where(found < 1e6, found, 4 * wanted)  # a wall confines as a slope would
+        return np.where(found < np.inf, np.minimum(found, 1e4), 4 * wanted)  # a wall confines too
 
-    axes, num_turns = guess.T * np.sqrt(2 * wanted), 0
+    axes, stretch = guess.T * np.sqrt(2 * wanted), np.ones(len(guess))
     for _ in range(_MOST_PASSES):
+        axes = axes * stretch[:, None]
         ahead, behind = rises(np.stack([axes, -axes]))
-        if min(ahead.min(), behind.min()) < -wanted / 2:
-            return None
-        stretch = np.sqrt(2 * wanted / np.maximum(ahead + behind, wanted / 100))
-        if np.any(np.abs(np.log(stretch)) > 0.5):
-            axes = axes * stretch[:, None] ** 0.8  # damped, since the rise may be quartic
-            continue
-        hessian = np.diag(ahead + behind)
-        mixed = rises(axes[first] + axes[second]) - ahead[first] - ahead[second]
-        hessian[first, second] = hessian[second, first] = mixed
-        values, vectors = np.linalg.eigh(hessian)
-        # Skew can push a small curvature below zero.
-        factor = axes.T @ (vectors / np.sqrt(np.maximum(np.abs(values), wanted / 50)))
-        if values[0] > wanted / 4:
-            return Peak(
-                position, level, factor, np.linalg.inv(factor), np.linalg.slogdet(factor)[1]
-            )
-        if (num_turns := num_turns + 1) > _MOST_TURNS:
+        size = np.maximum(np.abs(ahead) + np.abs(behind), wanted / 1e3)
+        stretch = (2 * wanted / size) ** 0.4  # damped, since the rise may be quartic
+        if is_scaled := np.all(np.abs(np.log(stretch)) < 0.4):
             break
-        axes = factor.T * np.sqrt(2 * wanted)
-    return None
+
+    hessian, (first, second) = np.diag(ahead + behind), np.triu_indices(len(axes), 1)
+    mixed = rises(axes[first] + axes[second]) - ahead[first] - ahead[second]
+    hessian[first, second] = hessian[second, first] = mixed
+    values, vectors = np.linalg.eigh(hessian)
+    # Skew can push a small curvature below zero.
+    factor = axes.T @ (vectors / np.sqrt(np.maximum(np.abs(values), wanted / 1e3)))
+    peak = Peak(position, level, factor, np.linalg.pinv(factor, 0), np.linalg.slogdet(factor)[1])
+    is_level = min(ahead.min(), behind.min()) > -wanted / 2
+    return peak, bool(is_scaled and is_level and values[0] > wanted / 4)
 
 
 def are_apart(oracle: Oracle, peak: Peak, position: np.ndarray, level: float) -> bool:

@@ -64,7 +64,7 @@ class Range:
         distance = np.sqrt(np.mean(position**2, axis=1, keepdims=True))
         if self.is_delicate:  # one coordinate's large unit must not spill into another
             distance = np.minimum(distance, np.abs(position) + 4)
-        as_far = noise * distance * scales(0.7, 2.2)
+        as_far = noise * distance * scales(0.7, 1.8)
         spread = np.empty(shape)
         for index, peak in enumerate(peaks):
             spread[own == index] = noise[own == index] @ peak.factor.T

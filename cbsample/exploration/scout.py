@@ -21,8 +21,9 @@ MAX_DIMENSION = 100
 MAX_MODES = 64
 _NEGLIGIBLE_LOG_MASS = 7.0
 _EXPLAINED = 0.015  # a smaller shortfall may be the error of a Laplace approximation
+_MOST_MEASUREMENTS = 6
 _QUIET_ROUNDS = 3  # without a new mode, once there are several
-_MOST_EFFORT = 100_000  # evaluations in one round
+_MAX_PROBED_DIMENSION = 16  # above it no affordable number of probes would hit a small basin
 
 
 class Findings(NamedTuple):
@@ -34,6 +35,11 @@ class Findings(NamedTuple):
     @property
     def is_multimodal(self) -> bool:
         return self.modes is not None and len(self.modes.means) > 1
+
+
+def _effort(dimension: int) -> float:
+    """The evaluations of a round, once there are several modes."""
+    return min(4000 * 1.4**dimension, 100_000)
 
 
 class _Scout:
@@ -100,23 +106,40 @@ class _Scout:
     def descend_from(self, points: np.ndarray, guess: np.ndarray, budget: float) -> None:
         if not len(points):
             return
-        factors = np.tile(guess, (len(points), 1, 1))
-        ends = descend(self.oracle, points, factors, self.oracle.cost + budget, self.is_known)
-        limit = self.oracle.cost + budget / 2
-        for index in np.argsort(ends.potential):
-            position, level, factor = (part[index] for part in ends)
-            if self.oracle.cost > limit or self.is_known(position[None], level[None])[0]:
-                continue
-            nearest = sorted(self.peaks, key=lambda peak: peak.rise(position[None])[0])[:2]
-            if all(are_apart(self.oracle, peak, position, level) for peak in nearest):
-                self.peaks += filter(None, [measure(self.oracle, position, level, factor)])
+        factors, limit = np.tile(guess, (len(points), 1, 1)), self.oracle.cost + budget
+        ends = descend(self.oracle, points, factors, limit, self.is_known)
+        for end in sorted(zip(*ends, strict=True), key=lambda end: end[1]):
+            if self.oracle.cost < limit + budget / 3:
+                self._confirm(*end, limit + budget / 3)
 
-    def look_further(self, budget: float, guess: np.ndarray) -> None:
+    def _confirm(
+        self, position: np.ndarray, level: float, factor: np.ndarray, limit: float
+    ) -> None:
+        """A descent rests too soon if it underrates a direction, so it goes on once measured."""
+        for _ in range(_MOST_MEASUREMENTS):
+            nearest = sorted(self.peaks, key=lambda peak: peak.rise(position[None])[0])[:2]
+            if self.is_known(position[None], np.array([level]))[0] or not all(
+                are_apart(self.oracle, peak, position, level) for peak in nearest
+            ):
+                return
+            peak, is_sure = measure(self.oracle, position, level, factor)
+            if is_sure:
+                self.peaks.append(peak)
+                return
+            ends = descend(self.oracle, position[None], peak.factor[None], limit, self.is_known)
+            if not len(ends.position):
+                return
+            position, level, factor = (part[0] for part in ends)
+
+    def look_further(self, budget: float, guess: np.ndarray, most: float = 0) -> None:
         end = self.oracle.cost + budget
         self.probe(0.4 * budget)
-        if not self.unexplained().size:  # as with Gaussian tails; nothing calls for a descent
-            self.probe(0.55 * budget)
-            end += 0.5 * budget
+        if not self.unexplained().size:
+            # Tails this Gaussian leave a narrower mode a basin exponentially small in the dimension.
+            dimension = self.oracle.dimension
+            may_hit = dimension <= _MAX_PROBED_DIMENSION and not self.oracle.target.simulators
+            self.probe(max(0.55 * budget, may_hit * min(_effort(dimension) / 5, most)))
+            end = self.oracle.cost + 0.5 * budget
         count = -1
         while len(self.peaks) > count and (left := end - self.oracle.cost) > 0:
             count = len(self.peaks)
@@ -137,10 +160,9 @@ def find_modes(
     with np.errstate(all="ignore"):
         guess = _spread(starts)
         scout.descend_from(starts[: scout.num_descents(0.3 * budget)], guess, 0.55 * budget)
-        scout.look_further(max(budget - oracle.cost, 0.3 * budget), guess)
+        scout.look_further(max(budget - oracle.cost, 0.3 * budget), guess, limit / 4)
 
-        # A narrow mode's basin is exponentially small in the dimension.
-        effort = max(budget, min(2000 * 1.5**oracle.dimension, _MOST_EFFORT))
+        effort = max(budget, _effort(oracle.dimension))
         effort = min(budget if oracle.target.simulators else effort, limit / 8)
         quiet = 0
         while 1 < (count := len(scout.massive)) <= MAX_MODES and quiet < _QUIET_ROUNDS:

@@ -61,14 +61,18 @@ def _misfit(residuals: np.ndarray) -> float:
 class _Regression:
     """Points are in a frame's coordinates. The first are the particles, and stay."""
 
-    def __init__(self, family: Family, points: np.ndarray, potentials: np.ndarray) -> None:
+    def __init__(
+        self, family: Family, frame: Frame, position: np.ndarray, potentials: np.ndarray
+    ) -> None:
+        points = frame.whiten(position)
         self.family, self.num_particles = family, len(points)
         self.batch = max(_FEWEST_DRAWS, family.size // 2)
         room = _ROUNDS_KEPT * self.batch
         self.points = np.vstack([points, np.zeros((room, family.dimension))])
         self.potentials = np.append(potentials, np.full(room, np.inf))
-        self.coefficients, self.damping = np.zeros(family.size), 1.0
-        self.level = np.median(potentials - np.sum(points**2, axis=1) / 2)
+        self.coefficients, self.damping = family.coefficients(frame.log_scale), 1.0
+        self.level = np.median(self._residuals(self.coefficients, 0)[0][: self.num_particles])
+        self.guess = np.append(self.coefficients, 0)
 
     def add(self, round_: int, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
         """Also gives their residuals."""
@@ -107,7 +111,7 @@ class _Regression:
             power = np.where(errors < 0, 0.3, 1e-3)
             losses = np.expm1(power * np.log1p(errors**2)) / power
             weights = relevance * (1 + errors**2) ** (power - 1)
-            return relevance @ losses + ridge @ unknowns**2, errors, weights
+            return relevance @ losses + ridge @ (unknowns - self.guess) ** 2, errors, weights
 
         unknowns = np.append(self.coefficients, self.level)
         loss, errors, weights = judge(unknowns)
@@ -115,7 +119,10 @@ class _Regression:
         used = (weights > 1e-9) & np.isfinite(slopes).all(axis=1)
         roots = np.sqrt(weights[used])
         slopes = np.column_stack([slopes[used], np.ones(len(roots))]) * (roots / scale)[:, None]
-        normal, pull = slopes.T @ slopes, slopes.T @ (roots * errors[used]) - ridge * unknowns
+        normal, pull = (
+            slopes.T @ slopes,
+            slopes.T @ (roots * errors[used]) - ridge * (unknowns - self.guess),
+        )
         for _ in range(8):
             damping = ridge + self.damping * (1e-3 * np.diag(normal) + 1 / scale**2)
             factor = scipy.linalg.cho_factor(normal + np.diag(damping + 1e-10 * np.diag(normal)))
@@ -135,9 +142,8 @@ def _fit(
     frame: Frame,
     position: np.ndarray,
     potential: np.ndarray,
-) -> tuple[float, Fit]:
-    """The misfit of the frame's own Gaussian, and the best map."""
-    data = _Regression(family, frame.whiten(position), potential)
+) -> Fit:
+    data = _Regression(family, frame, position, potential)
     widths = np.where(np.arange(data.batch) % 2, _OVERDISPERSION, 1)[:, None]
     misfits: list[float] = []
     for round_ in range(_MOST_ROUNDS):
@@ -151,7 +157,7 @@ def _fit(
         stalled = len(misfits) >= 8 and recent > 0.9 * np.mean(misfits[-5:-2])
         if len(misfits) >= _FEWEST_ROUNDS and (recent < _EXCELLENT or (stalled and recent < 0.4)):
             break
-    return misfits[0], Fit(float(recent), frame.absorb(family.transport(data.coefficients)))
+    return Fit(float(recent), frame.absorb(family.transport(data.coefficients)))
 
 
 def most_evaluations(oracle: Oracle) -> int:
@@ -164,18 +170,16 @@ def most_evaluations(oracle: Oracle) -> int:
 def straighten(
     rng: np.random.Generator, oracle: Oracle, position: np.ndarray, potential: np.ndarray
 ) -> Straightened | None:
-    """A chart for the posterior that these particles are in, if one beats a Gaussian."""
-    best, plain = Fit(np.inf, None), 0.0
+    """A chart for the posterior that these particles are in, if a useful one is found."""
+    best = Fit(_USELESS, None)
     with np.errstate(all="ignore"):
         for family, make_frame in candidates(oracle.dimension):
             try:
                 frame = make_frame(rng, oracle, family, position)
-                plain, fit = _fit(rng, oracle, family, frame, position, potential)
+                fit = _fit(rng, oracle, family, frame, position, potential)
             except (np.linalg.LinAlgError, ValueError):  # the particles have collapsed or run away
                 continue
             best = min(best, fit, key=lambda each: each.misfit)
             if best.misfit < _GOOD:
                 break
-    if best.transport is None or best.misfit > min(_USELESS, 0.85 * plain):
-        return None
-    return jax.device_put(Straightened(best.transport))
+    return best.transport and jax.device_put(Straightened(best.transport))
