@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cbsample.kernels.cbs import CBS as CBS
     from cbsample.kernels.ksd_mfld import KSDMFLD as KSDMFLD
     from cbsample.kernels.mfld import MFLD as MFLD
+    from cbsample.optimize.minimize import minimize as minimize
     from cbsample.simulators.blackbox import blackbox as blackbox
 
 # Loaded on first use, so that a simulator's workers, which import this package, skip JAX.
@@ -27,6 +28,7 @@ _MODULES = {
     "functionals": "functionals",
     "get_particles": "kernels.base",
     "ksd": "discrepancy",
+    "minimize": "optimize.minimize",
 }
 __all__ = list(_MODULES)
 

@@ -57,15 +57,18 @@ def init(particles: Particles) -> Search:
     mean = particles.position[0] + offsets.mean(axis=0)
     spread = offsets.std(axis=0)
     spread = jnp.where(spread > 0, spread, 0.01 * jnp.maximum(jnp.abs(mean), 1))
+    return around(mean, spread)
+
+
+def around(mean: Array, spread: Array) -> Search:
     zero = jnp.zeros(())
     marks = Landmarks(zero, zero, mean, spread, zero + jnp.inf)
     return Search(jnp.diag(spread), jnp.zeros_like(mean), marks, marks)
 
 
 def arrived_at_standard_normal(dimension: int) -> Search:
-    zero, zeros = jnp.zeros(()), jnp.zeros(dimension)
-    now = Landmarks(zero + _STEADY_TIME, zero, zeros, zeros + 1, zero + jnp.inf)
-    return Search(jnp.eye(dimension), zeros, now, now._replace(time=zero))
+    found = around(jnp.zeros(dimension), jnp.ones(dimension))
+    return found._replace(now=found.now._replace(time=found.now.time + _STEADY_TIME))
 
 
 def resume(search: Search, consensus: Consensus) -> Search:
@@ -88,9 +91,17 @@ def _is_steady(old: Landmarks, new: Landmarks) -> Array:
 
 
 def step(
-    key: Array, evaluate: Evaluate, particles: Particles, search: Search
+    key: Array,
+    evaluate: Evaluate,
+    particles: Particles,
+    search: Search,
+    optimizing_rate: Array | None = None,
 ) -> tuple[Particles, Search, Particles]:
-    """Also gives the points that were drawn, with the invalid ones."""
+    """Also gives the points that were drawn, with the invalid ones.
+
+    With `optimizing_rate`, λ is 1 and β has no limit, so the ensemble closes in on a minimum. A rate
+    of 1/k averages over k steps, much as k times the particles would.
+    """
     num_particles, dimension = particles.position.shape
     half = jax.random.normal(key, ((num_particles + 1) // 2, dimension))
     white = jnp.concatenate([half, -half])[:num_particles]
@@ -98,21 +109,26 @@ def step(
     valid = jnp.isfinite(drawn.potential)
     particles = select(valid, drawn, particles)
 
-    beta = dynamics.adaptive_beta(drawn.potential, _EFFECTIVE_FRACTION, max_beta=1.0)
+    if optimizing_rate is None:
+        beta = dynamics.adaptive_beta(drawn.potential, _EFFECTIVE_FRACTION, max_beta=1.0)
+        variance, rate = 1 + beta, jnp.ones(())
+    else:
+        beta = dynamics.adaptive_beta(drawn.potential, _EFFECTIVE_FRACTION)
+        variance, rate = jnp.ones(()), optimizing_rate
     weights = dynamics.weights(drawn.potential, beta)
     size = dynamics.effective_size(weights)
     shift = matmul(weights, white)
     travel = _MOMENTUM * search.travel + jnp.sqrt((1 - _MOMENTUM**2) * size) * shift
-    growth = matmul(white.T * ((1 + beta) * weights - 1 / num_particles), white)
+    growth = matmul(white.T * (variance * weights - 1 / num_particles), white)
     growth += (jnp.outer(travel, travel) - jnp.eye(dimension)) / size
     rates, axes = jnp.linalg.eigh(growth)
-    gain = jnp.minimum(0.4, 0.6 * size / (size + 3 * dimension))
+    gain = rate * jnp.minimum(0.4, 0.6 * size / (size + 3 * dimension))
     log_stretch = gain * jnp.clip(rates, -_LARGEST_LOG_CHANGE, _LARGEST_LOG_CHANGE)
 
     # If nothing was valid, go back to a point that is, and look closer.
     lost = ~jnp.any(valid)
     best = particles.position[jnp.argmin(particles.potential)]
-    mean = jnp.where(lost, best, search.now.mean + matmul(search.factor, shift))
+    mean = jnp.where(lost, best, search.now.mean + rate * matmul(search.factor, shift))
     log_stretch = jnp.where(lost, -1, log_stretch)
     factor = matmul(search.factor, matmul(axes * jnp.exp(log_stretch), axes.T))
 

@@ -11,6 +11,8 @@ from cbsample.dynamics.metric import matmul
 from cbsample.dynamics.noise import normal_and_uniform
 from cbsample.particles import Evaluate, Particles, StepInfo, select
 
+Scale = Array | float
+
 MAX_DEGREES_OF_FREEDOM = 40
 _LOCAL_MOVE_PROBS = 0.02, 0.8
 
@@ -45,7 +47,7 @@ def effective_size(weights: Array) -> Array:
     return 1 / jnp.sum(weights**2)
 
 
-def adaptive_beta(potential: Array, fraction: float, max_beta: float) -> Array:
+def adaptive_beta(potential: Array, fraction: float, max_beta: float = 1e30) -> Array:
     """The β ≤ max_beta whose weights' effective size is `fraction` of the valid points."""
     wanted = fraction * jnp.sum(jnp.isfinite(potential))
 
@@ -60,17 +62,39 @@ def adaptive_beta(potential: Array, fraction: float, max_beta: float) -> Array:
     return jnp.exp(lax.fori_loop(0, 20, bisect, (bounds[0], bounds[1]))[1])
 
 
+def weighted_mean(position: Array, weights: Array) -> Array:
+    return position[0] + matmul(weights, position - position[0])
+
+
 def weighted_consensus(position: Array, weights: Array) -> Consensus:
-    mean = position[0] + matmul(weights, position - position[0])
+    mean = weighted_mean(position, weights)
     return Consensus(mean, triangular_factor(jnp.sqrt(weights)[:, None] * (position - mean)))
 
 
+def _relax(position: Array, mean: Array, alpha: Scale, variance: Scale, noise: Array) -> Array:
+    return mean + alpha * (position - mean) + jnp.sqrt((1 - alpha**2) * variance) * noise
+
+
 def consensus_move(
-    position: Array, consensus: Consensus, alpha: Array | float, variance: Array, noise: Array
+    position: Array, consensus: Consensus, alpha: Scale, variance: Scale, noise: Array
 ) -> Array:
     """m + α(x − m) + √((1 − α²)·variance) Lξ. The paper's λ is 1/variance."""
-    spread = jnp.sqrt((1 - alpha**2) * variance)
-    return consensus.colour(spread * noise) + alpha * (position - consensus.mean)
+    return _relax(position, consensus.mean, alpha, variance, matmul(noise, consensus.factor.T))
+
+
+def cbs_move(key: Array, position: Array, weights: Array, alpha: float, variance: Scale) -> Array:
+    noise = jax.random.normal(key, position.shape)
+    return consensus_move(position, weighted_consensus(position, weights), alpha, variance, noise)
+
+
+def cbo_move(
+    key: Array, position: Array, weights: Array, alpha: float, sigma: float, is_isotropic: bool
+) -> Array:
+    """dX = −(X − m) dt + σD dW over a time −log α, where D is ‖X − m‖ or diag(X − m)."""
+    mean = weighted_mean(position, weights)
+    offset = position - mean
+    size = jnp.linalg.norm(offset, axis=1, keepdims=True) if is_isotropic else offset
+    return _relax(position, mean, alpha, sigma**2 / 2, size * jax.random.normal(key, offset.shape))
 
 
 def unadjusted_step(
@@ -80,9 +104,8 @@ def unadjusted_step(
 
     A particle whose move would be invalid stays where it is.
     """
-    consensus = weighted_consensus(particles.position, weights(particles.potential, beta))
-    noise = jax.random.normal(key, particles.position.shape)
-    moved = evaluate(consensus_move(particles.position, consensus, alpha, 1 + beta, noise))
+    position, potential, *_ = particles
+    moved = evaluate(cbs_move(key, position, weights(potential, beta), alpha, 1 + beta))
     valid = jnp.isfinite(moved.potential)
     info = StepInfo(valid.astype(float), jnp.zeros_like(valid), jnp.int32(1), moved.outcome)
     return select(valid, moved, particles), info

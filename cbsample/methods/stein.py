@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbsample.adaptation import kinetic, stiffness, survey
+from cbsample.adaptation import stiffness, survey
 from cbsample.dynamics import langevin, underdamped
+from cbsample.dynamics.atlas import Atlas
 from cbsample.functionals import likeness
 from cbsample.functionals.stein import PinnedKernel
 from cbsample.methods.base import Method, Step
-from cbsample.methods.kinetic import PATIENCE
+from cbsample.methods.kinetic import PATIENCE, KineticLangevin
 from cbsample.particles import Particles, StepInfo, select, when
 from cbsample.targets.smooth import SmoothTarget
 
@@ -36,7 +37,7 @@ class Descent(NamedTuple):
 
 
 class SteinState(NamedTuple):
-    exact: kinetic.KineticWarmup
+    exact: Any  # the exact method's
     frame: likeness.Frame
     survey: survey.Survey
     surveyed: Array
@@ -55,6 +56,7 @@ Progress = tuple[Particles, SteinState, StepInfo]
 class SteinLangevin(Method):
     temperature: float
     kernel: PinnedKernel = field(metadata={"static": True})
+    exact: Method = field(default_factory=KineticLangevin)
 
     interacting = True
 
@@ -65,18 +67,45 @@ class SteinLangevin(Method):
         return PATIENCE + 100
 
     def log_volume(self, warmup: SteinState) -> Array:
-        return warmup.exact.tuning.metric.log_determinant()
+        return self.exact.log_volume(warmup.exact)
+
+    def scouting_budget(self, dimension: int) -> int:
+        return 10 * self.exact.scouting_budget(dimension)
+
+    def charted(self, atlas: Atlas) -> Method:
+        from cbsample.methods.stein_modes import SteinAcrossModes  # it subclasses this
+
+        return SteinAcrossModes(self.temperature, self.kernel, self.exact.charted(atlas))
+
+    def _tuning(self, exact: Any) -> langevin.KineticTuning:
+        return exact.tuning
+
+    def _may_retry(self, index: Array | None) -> Array | bool:
+        return index is None or index % _RETRY_EVERY == 0
+
+    def _draw(
+        self, key: Array, target: SmoothTarget, particles: Particles, exact: Any, index: Any
+    ) -> Step:
+        """An exact step. `index` counts those of a survey, and is None in a stir."""
+        retry = self._may_retry(index)
+        moved, info = langevin.kinetic_step(key, target.evaluate, particles, exact.tuning, retry)
+        return moved, exact, info
+
+    def _scatter(self, key: Array, target: SmoothTarget, position: Array, exact: Any) -> Particles:
+        """Where a stir starts."""
+        return target.evaluate(position)
 
     def default_budget(self, num_particles: int) -> int:
         return max(num_particles, 128) * 200_000
 
     def max_cost(self, warmup: SteinState, tuning: bool) -> Array:
         descending: Any = 2 * (_STEP_LENGTHS[1] + _STEP_LENGTHS[1] // _PROBE_EVERY) + 1
-        surveying = _SURVEY_DRAWS * langevin.max_kinetic_cost(warmup.exact.tuning)
+        surveying = _SURVEY_DRAWS * self.exact.max_cost(warmup.exact, tuning=False)
         if not tuning:  # a stir costs less than a survey's step
             descending = _MOST_STEPS_AFTER_STIR * descending + surveying
         cost = jnp.where(warmup.surveyed, descending, jnp.maximum(surveying, descending))
-        return jnp.where(tuning & ~warmup.exact.settled, warmup.exact.tuning.num_steps(), cost)
+        exact_cost = self.exact.max_cost(warmup.exact, tuning=True)
+        return jnp.where(tuning & ~warmup.exact.settled, exact_cost, cost)
 
     def objective(self, particles: Particles, warmup: SteinState) -> Array:
         return warmup.descent.discrepancy
@@ -89,16 +118,15 @@ class SteinLangevin(Method):
         return select(changed, reset, warmup)
 
     def init(self, target: SmoothTarget, particles: Particles) -> tuple[Particles, SteinState]:
-        return particles, self._begin(target, particles, kinetic.init(particles))
+        return particles, self._begin(target, *self.exact.init(target, particles))
 
-    def _begin(
-        self, target: SmoothTarget, particles: Particles, exact: kinetic.KineticWarmup
-    ) -> SteinState:
+    def _begin(self, target: SmoothTarget, particles: Particles, exact: Any) -> SteinState:
+        tuning = self._tuning(exact)
         # A first guess, on the high side.
-        frequency = 12 / (self.temperature**0.5 * jnp.minimum(exact.tuning.step_size, 1))
+        frequency = 12 / (self.temperature**0.5 * jnp.minimum(tuning.step_size, 1))
         return SteinState(
             exact=exact,
-            frame=likeness.Frame.around(particles, exact.tuning.metric),
+            frame=likeness.Frame.around(particles, tuning.metric),
             survey=survey.begin(jnp.hstack(target.quantities(particles)), target.layout.size),
             surveyed=jnp.array(False),
             descent=Descent(
@@ -120,7 +148,9 @@ class SteinLangevin(Method):
         iteration: Array,
     ) -> Step:
         def tune(_: Progress) -> Progress:
-            moved, exact, info = kinetic.step(key, target.evaluate, particles, warmup.exact)
+            moved, exact, info = self.exact.warmup_step(
+                key, target, particles, warmup.exact, iteration
+            )
             return moved, warmup._replace(exact=exact), info
 
         progress = when(~warmup.exact.settled, tune, (particles, warmup, StepInfo.idle(particles)))
@@ -166,12 +196,14 @@ class SteinLangevin(Method):
         """
 
         def draw(index: Array, carry: tuple[Particles, Array]) -> tuple[Particles, Array]:
-            step_key, tuning = jax.random.fold_in(key, index), state.exact.tuning
-            moved, info = langevin.kinetic_step(step_key, target.evaluate, carry[0], tuning)
+            step_key = jax.random.fold_in(key, index)
+            moved, _, info = self._draw(step_key, target, carry[0], state.exact, None)
             return moved, carry[1] + info.cost
 
-        start = target.evaluate(particles.position), jnp.int32(1)
-        moved, cost = lax.fori_loop(0, _STIRRING_DRAWS, draw, start)
+        start = self._scatter(
+            jax.random.fold_in(key, 2**31), target, particles.position, state.exact
+        )
+        moved, cost = lax.fori_loop(0, _STIRRING_DRAWS, draw, (start, jnp.int32(1)))
         state = state._replace(descent=self._begin(target, moved, state.exact).descent)
         return moved, state, StepInfo.idle(particles)._replace(cost=cost)
 
@@ -184,21 +216,18 @@ class SteinLangevin(Method):
         whitened = state.frame.points_and_scores()
 
         def draw(index: Array, carry: tuple) -> tuple:
-            moved, info = langevin.kinetic_step(
-                jax.random.fold_in(key, index),
-                target.evaluate,
-                carry[0],
-                state.exact.tuning,
-                index % _RETRY_EVERY == 0,
-            )
+            step_key = jax.random.fold_in(key, index)
+            moved, exact, info = self._draw(step_key, target, carry[0], carry[1], index)
             quantities = jnp.hstack(target.quantities(moved))
             points, scores = whitened(moved.position, moved.gradient)
-            return moved, survey.record(carry[1], quantities, points, scores, info.cost), info
+            found = survey.record(carry[2], quantities, points, scores, info.cost)
+            return moved, exact, found, info
 
-        start = particles, state.survey, StepInfo.idle(particles)
-        moved, found, info = lax.fori_loop(0, _SURVEY_DRAWS, draw, start)
+        start = particles, state.exact, state.survey, StepInfo.idle(particles)
+        moved, exact, found, info = lax.fori_loop(0, _SURVEY_DRAWS, draw, start)
         info = info._replace(cost=found.cost - state.survey.cost)
-        return moved, state._replace(survey=found, surveyed=survey.is_complete(found)), info
+        surveyed = survey.is_complete(found)
+        return moved, state._replace(exact=exact, survey=found, surveyed=surveyed), info
 
     def _descend(
         self, key: Array, target: SmoothTarget, particles: Particles, state: SteinState

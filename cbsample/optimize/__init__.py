@@ -1,0 +1,1 @@
+"""Consensus-based optimisation: `cbsample.minimize`."""
