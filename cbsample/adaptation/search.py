@@ -21,6 +21,7 @@ _EFFECTIVE_FRACTION = 0.35
 _MOMENTUM = 0.75
 _LARGEST_LOG_CHANGE = 1.5
 _STEADY_TIME = 3.0
+_TRAVEL_GROWTH = 0.2
 
 
 class Landmarks(NamedTuple):
@@ -122,6 +123,9 @@ def step(
     growth = matmul(white.T * (variance * weights - 1 / num_particles), white)
     growth += (jnp.outer(travel, travel) - jnp.eye(dimension)) / size
     rates, axes = jnp.linalg.eigh(growth)
+    if optimizing_rate is not None:
+        # Nothing holds the shape in place, so it learns slowly, and steady travel keeps up the size.
+        rates = (rates + rates.mean()) / 2 + _TRAVEL_GROWTH * (jnp.mean(travel**2) - 1)
     gain = rate * jnp.minimum(0.4, 0.6 * size / (size + 3 * dimension))
     log_stretch = gain * jnp.clip(rates, -_LARGEST_LOG_CHANGE, _LARGEST_LOG_CHANGE)
 

@@ -47,7 +47,7 @@ class Explorer:
         def after_batch(batch: Paid) -> None:
             if run.target.simulators:
                 run.commit(list(run.ensembles), paid=(*run.progress.paid, batch))
-            run.check_time()
+                run.check_time()  # other targets keep no results, so their stage must finish
 
         return self._kernel.oracle(run.target, run.progress.paid, after_batch)
 
@@ -95,7 +95,8 @@ class Explorer:
         if useless or not self._kernel.scouts(run.plain_method, run.target):
             run.update(has_scouted=True)
             return False
-        oracle, starts = self._oracle(), self._particles()[0]
+        oracle, (starts, potential) = self._oracle(), self._particles()
+        oracle.remember(starts, potential)
         found = scout.find_modes(self._generator(), oracle, self._problem, starts, wanted, room)
         modes = found.modes
         if modes is not None and not found.is_multimodal and _holds(modes, starts):

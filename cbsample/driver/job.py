@@ -134,9 +134,14 @@ class Job:
         while True:
             pause = run.progress.next_review
             has_ended = run.warm_up(budget, pause)
-            if has_ended and self.settings.num_warmup is None:
-                run.restart_lost(self.begin, budget)
+            # Before a lost ensemble is dropped, since scouting weighs its mode more carefully.
             if explorer.review_warmup(budget, has_ended):
+                continue
+            if (
+                has_ended
+                and self.settings.num_warmup is None
+                and run.restart_lost(self.begin, budget)
+            ):
                 continue
             if has_ended:
                 return

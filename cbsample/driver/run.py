@@ -162,7 +162,7 @@ class Run:
         self.inherited = int(np.sum(stacked.num_evaluations))
         return True
 
-    def warm_up(self, budget: int, pause: int = UNLIMITED) -> bool:
+    def warm_up(self, budget: int, pause: int) -> bool:
         """Tune each ensemble until it settles, or uses up its `num_warmup` or its budget.
 
         False if some ensemble only stopped because it had reached the iteration `pause`.
@@ -187,18 +187,18 @@ class Run:
         best = int(np.argmax(np.where(settled, masses, -np.inf)))
         return np.flatnonzero(settled & (masses < masses[best] - margin)), self.ensembles[best]
 
-    def restart_lost(self, begin: Callable[[int, int, Array], Ensemble], budget: int) -> None:
-        """Warm up `begin(index, attempt, start)` in each lost ensemble's place."""
-        for attempt in range(self.progress.attempt + 1, MAX_STARTS):
-            (lost, best), ensembles = self._find_lost(), list(self.ensembles)
-            if not lost.size or 2 * self.num_evaluations > budget:
-                return
-            for index in lost:
-                new = begin(index, attempt, best.particles.position)
-                ensembles[index] = succeed(ensembles[index], new)
-            objectives = self.progress.objectives[: 0 if 0 in lost else None]
-            self.commit(ensembles, attempt=attempt, objectives=objectives)
-            self.warm_up(budget)
+    def restart_lost(self, begin: Callable[[int, int, Array], Ensemble], budget: int) -> bool:
+        """Put `begin(index, attempt, start)` in each lost ensemble's place, if there is any."""
+        (lost, best), ensembles = self._find_lost(), list(self.ensembles)
+        attempt = self.progress.attempt + 1
+        if not lost.size or attempt >= MAX_STARTS or 2 * self.num_evaluations > budget:
+            return False
+        for index in lost:
+            new = begin(index, attempt, best.particles.position)
+            ensembles[index] = succeed(ensembles[index], new)
+        objectives = self.progress.objectives[: 0 if 0 in lost else None]
+        self.commit(ensembles, attempt=attempt, objectives=objectives)
+        return True
 
     def _affordable_steps(self, budget: int) -> int:
         moving = self.num_particles if self.method.interacting else self.num_chains

@@ -52,6 +52,7 @@ class Oracle:
         self.cost = 0
         self.batch, self.chunk = (_SIMULATOR_BATCH,) * 2 if target.simulators else (_BATCH, _CHUNK)
         self._paid = {batch.position.tobytes(): batch for batch in paid}
+        self._known: dict[bytes, float] = {}
         self._after_batch = after_batch
 
     def potential(self, points: np.ndarray) -> np.ndarray:
@@ -63,14 +64,25 @@ class Oracle:
         with np.errstate(over="ignore"):
             points = points.astype(self.dtype)
         potential, gradient = np.full(len(points), np.inf), np.zeros(points.shape)
-        real = np.flatnonzero(np.isfinite(points).all(axis=1))
+        is_wanted = np.isfinite(points).all(axis=1)
+        for row in np.flatnonzero(is_wanted) if self._known else ():
+            if (known := self._known.get(points[row].tobytes())) is not None:
+                potential[row], is_wanted[row] = known, False
+        real = np.flatnonzero(is_wanted)
         for start in range(0, len(real), self.batch):
             rows = real[start : start + self.batch]
             values, slopes = self._evaluate_batch(points[rows])
             potential[rows] = values[: len(rows)]
             if self.has_gradient:
                 gradient[rows] = np.asarray(slopes).reshape(self.batch, -1)[: len(rows)]
+        self.remember(points[real], potential[real])
         return potential, gradient
+
+    def remember(self, points: np.ndarray, potential: np.ndarray) -> None:
+        """So that a simulator is not called twice at one point."""
+        if self.target.simulators:
+            keys = map(np.ndarray.tobytes, points.astype(self.dtype))
+            self._known.update(zip(keys, potential.tolist(), strict=True))
 
     def _evaluate_batch(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
         padded = np.empty((self.batch, self.dimension), self.dtype)

@@ -12,7 +12,8 @@ from cbsample.adaptation import search
 from cbsample.dynamics import consensus
 from cbsample.particles import Evaluate, Particles, select
 
-_CBS_FRACTION, _CBO_FRACTION = 0.5, 0.1  # of the particles that the weights keep effective
+_CBS_FRACTION = 0.5  # of the particles that the weights keep effective
+_CBO_EFFECTIVE_SIZE = 1.15  # CBO needs no covariance, and does best with a greedy consensus
 
 
 class Swarm(ABC):
@@ -84,7 +85,7 @@ class CBO(Swarm):
     def step(
         self, key: Array, evaluate: Evaluate, particles: Particles, state: None, rate: Array
     ) -> tuple[Particles, None, Particles]:
-        weights = _weights(particles, self.beta, _CBO_FRACTION)
+        weights = _weights(particles, self.beta, _CBO_EFFECTIVE_SIZE / len(particles.position))
         position = consensus.cbo_move(
             key, particles.position, weights, self.alpha, self.sigma, self.is_isotropic
         )
