@@ -1,7 +1,7 @@
 """`minimize` beside CBXpy and CMA-ES: `python -m benchmarks.optimization`.
 
-The protocol is that of Carrillo, Hoffmann, Stuart and Vaes: start from 3·N(0, I), and succeed within
-0.25 of the minimiser in the max norm.
+The protocol is that of Carrillo, Hoffmann, Stuart and Vaes: start from 3·N(0, I), and succeed
+within 0.25 of the minimiser in the max norm.
 """
 
 import argparse

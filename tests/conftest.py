@@ -27,7 +27,7 @@ def room_to_compile():
         jax.clear_caches()
 
 
-@pytest.fixture(params=[CBS, MFLD])
+@pytest.fixture(params=[pytest.param(CBS, marks=pytest.mark.twin), MFLD])
 def kernel(request):
     return request.param
 

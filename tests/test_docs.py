@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = "usage", "simulators", "checkpoints", "ksd", "big-data", "functionals"
+PAGES += "hard-posteriors", "optimization"
 
 
 @pytest.fixture(autouse=True)
@@ -33,4 +34,6 @@ def test_code_blocks(page):
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         exec(block, namespace)
-    assert len(namespace["mcmc"].get_samples())
+    assert (
+        len(namespace["mcmc"].get_samples()) if "mcmc" in namespace else namespace["result"].success
+    )

@@ -100,8 +100,8 @@ def step(
 ) -> tuple[Particles, Search, Particles]:
     """Also gives the points that were drawn, with the invalid ones.
 
-    With `optimizing_rate`, λ is 1 and β has no limit, so the ensemble closes in on a minimum. A rate
-    of 1/k averages over k steps, much as k times the particles would.
+    With `optimizing_rate`, λ is 1 and β has no limit, so the ensemble closes in on a minimum. A
+    rate of 1/k averages over k steps, much as k times the particles would.
     """
     num_particles, dimension = particles.position.shape
     half = jax.random.normal(key, ((num_particles + 1) // 2, dimension))
@@ -124,7 +124,7 @@ def step(
     growth += (jnp.outer(travel, travel) - jnp.eye(dimension)) / size
     rates, axes = jnp.linalg.eigh(growth)
     if optimizing_rate is not None:
-        # Nothing holds the shape in place, so it learns slowly, and steady travel keeps up the size.
+        # Nothing holds the shape in place, so it learns slowly. Steady travel keeps up the size.
         rates = (rates + rates.mean()) / 2 + _TRAVEL_GROWTH * (jnp.mean(travel**2) - 1)
     gain = rate * jnp.minimum(0.4, 0.6 * size / (size + 3 * dimension))
     log_stretch = gain * jnp.clip(rates, -_LARGEST_LOG_CHANGE, _LARGEST_LOG_CHANGE)

@@ -88,10 +88,9 @@ def cbs_move(key: Array, position: Array, weights: Array, alpha: float, variance
 
 
 def cbo_move(
-    key: Array, position: Array, weights: Array, alpha: float, sigma: float, is_isotropic: bool
+    key: Array, position: Array, mean: Array, alpha: float, sigma: float, is_isotropic: bool
 ) -> Array:
     """dX = −(X − m) dt + σD dW over a time −log α, where D is ‖X − m‖ or diag(X − m)."""
-    mean = weighted_mean(position, weights)
     offset = position - mean
     size = jnp.linalg.norm(offset, axis=1, keepdims=True) if is_isotropic else offset
     return _relax(position, mean, alpha, sigma**2 / 2, size * jax.random.normal(key, offset.shape))

@@ -135,7 +135,7 @@ class _Scout:
         end = self.oracle.cost + budget
         self.probe(0.4 * budget)
         if not self.unexplained().size:
-            # Tails this Gaussian leave a narrower mode a basin exponentially small in the dimension.
+            # Tails this Gaussian leave a narrower mode a basin that is exponentially small in d.
             dimension = self.oracle.dimension
             may_hit = dimension <= _MAX_PROBED_DIMENSION and not self.oracle.target.simulators
             self.probe(max(0.55 * budget, may_hit * min(_effort(dimension) / 5, most)))

@@ -181,8 +181,8 @@ def _choose_swarm(
         refuse_options('belongs to `method="cbo"`. Leave it out.', sigma=sigma, noise=noise)
         if dimension > _MAX_COVARIANCE_DIMENSION:
             raise ValueError(
-                f'`method="cbs"` keeps a {dimension:,} × {dimension:,} covariance, and its limit is '
-                f'{_MAX_COVARIANCE_DIMENSION:,} dimensions. Pass `method="cbo"`.'
+                f'`method="cbs"` keeps a {dimension:,} × {dimension:,} covariance, and its limit '
+                f'is {_MAX_COVARIANCE_DIMENSION:,} dimensions. Pass `method="cbo"`.'
             )
         is_plain = alpha is not None or beta is not None
         return swarms.PlainCBS(alpha or 0.0, beta) if is_plain else swarms.Search()

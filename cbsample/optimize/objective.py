@@ -1,5 +1,6 @@
 """What is minimised: a function within bounds, or minus a model's log joint density."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,13 @@ class _RefuseSites(Messenger):
 
 
 def of_model(model: Callable, args: tuple, kwargs: dict[str, Any]) -> Problem:
+    try:
+        inspect.signature(model).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"Without `x0`, `fn` is a NumPyro model, but it cannot be called: {error}. Pass a "
+            "function's `x0`, or a model's `args`."
+        ) from None
     bound = BoundModel(_WithoutJacobians(model), args, kwargs)
     for name in bound.subsampled:
         raise ValueError(

@@ -86,7 +86,8 @@ class CBO(Swarm):
         self, key: Array, evaluate: Evaluate, particles: Particles, state: None, rate: Array
     ) -> tuple[Particles, None, Particles]:
         weights = _weights(particles, self.beta, _CBO_EFFECTIVE_SIZE / len(particles.position))
+        mean = consensus.weighted_mean(particles.position, weights)
         position = consensus.cbo_move(
-            key, particles.position, weights, self.alpha, self.sigma, self.is_isotropic
+            key, particles.position, mean, self.alpha, self.sigma, self.is_isotropic
         )
         return _take_valid(particles, evaluate(position))
