@@ -54,9 +54,12 @@ def test_descent_and_differences_recover_a_gaussian(has_gradient, rng):
 
     target = Target.trace(density, Layout.of(mean), "reverse" if has_gradient else None)
     oracle = Oracle(target, has_gradient)
-    ends = descend(oracle, np.zeros((1, 4)), np.eye(4)[None], 5000, lambda _, v: v < -1)
-    peak, _ = measure(oracle, *(part[0] for part in ends))
-    assert peak.potential < 0.5
+    position, factor = np.zeros(4), np.eye(4)
+    for _ in range(2):  # the first descent may underrate a direction
+        ends = descend(oracle, position[None], factor[None], 5000, lambda _, v: v < -1)
+        peak, is_sure = measure(oracle, *(part[0] for part in ends))
+        position, factor = peak.position, peak.factor
+    assert is_sure and peak.potential < 0.05
     np.testing.assert_allclose(np.linalg.svdvals(root.T @ peak.factor), 1, atol=0.05)
 
 

@@ -153,7 +153,8 @@ def test_ensembles_in_different_modes_are_reported(kernel):
     def two_modes(x):
         return -jnp.logaddexp(-((x - 50) ** 2), -((x + 50) ** 2))
 
-    mcmc = driver(kernel(potential_fn=two_modes), num_chains=4, max_evaluations=50_000)
+    sampler = kernel(potential_fn=two_modes, find_modes=False)
+    mcmc = driver(sampler, num_chains=4, max_evaluations=50_000)
     with pytest.warns(ConvergenceWarning, match="ensembles disagree"):
         mcmc.run(KEY, init_params=np.array([50.0, 50.0, -50.0, -50.0]))
 
@@ -162,7 +163,7 @@ def test_an_ensemble_in_a_mode_without_mass_starts_again(kernel, monkeypatch):
     def deep_and_shallow(x):
         return -jnp.logaddexp(-((x - 20) ** 2) / 2, -((x + 20) ** 2) / 2 - 15)
 
-    sampler, modes = kernel(potential_fn=deep_and_shallow), [20, -20, -20, 20]
+    sampler, modes = kernel(potential_fn=deep_and_shallow, find_modes=False), [20, -20, -20, 20]
     start = sampler.start_ensemble
 
     def start_at_next_mode(key, method, problem, _, *lengths):
@@ -182,7 +183,7 @@ def test_mfld_does_not_trade_a_wide_mode_for_a_deep_one():
         numpyro.factor("modes", jnp.logaddexp(wide, deep - 7))
         numpyro.sample("y", dist.Normal(0, jnp.where(x > 0, 0.02, 1)).expand([10]))
 
-    mcmc = driver(MFLD(wide_and_deep), max_evaluations=100_000)
+    mcmc = driver(MFLD(wide_and_deep, find_modes=False), max_evaluations=100_000)
     for seed in range(5):
         with warnings.catch_warnings(action="ignore"):
             mcmc.run(jax.random.key(seed))

@@ -27,7 +27,7 @@ def test_defaults_find_the_global_minimum_and_restarts_are_why():
         key = jax.random.key(seed)
         result = minimize(ripples, np.zeros(6), key=key, scale=3, args=(10.0,), **options)
         assert isinstance(result, OptimizeResult) and result.success
-        assert result.fun == pytest.approx(ripples(result.x, 10.0), abs=1e-4)
+        assert result.fun == pytest.approx(float(ripples(result.x, 10.0)), abs=1e-4)
         return np.abs(result.x - 2).max() < 0.01
 
     assert all(found(seed) for seed in range(10))

@@ -118,7 +118,7 @@ def test_a_simulator_with_two_modes_resumes_without_paying_twice(simulate, tmp_p
     box = simulate(solve)
     whole = fit(CBS(simulated.model))
     x = chains(whole)["x"]
-    assert_moments(x[..., 0] > 0, 0.5, 0.5)
+    assert_moments(x[..., 0], 0, np.sqrt(np.mean(x[..., 0] ** 2)))  # the modes are mirror images
     assert box.num_calls == whole.num_evaluations
 
     fixed = fit(CBS(simulated.model), num_samples=1000, num_warmup=100)

@@ -22,6 +22,7 @@ from cbsample.functionals.objective import Objective
 from cbsample.kernels.base import EnsembleKernel, get_particles
 from cbsample.kernels.ensemble import Trouble
 from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
+from cbsample.methods.charted import Charted
 from cbsample.methods.minibatch import MinibatchLangevin
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import Failure
@@ -251,6 +252,9 @@ class MCMC(numpyro.infer.MCMC):
             messages[Trouble.UNSETTLED] = _STILL_FALLING
         elif job.settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
             messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(run.draws()['z'])}"
+        elif problems and run.progress.num_draws and isinstance(run.method, Charted):
+            # A map can follow a site that runs away, and so let its ensemble settle.
+            problems = [describe_largest(run.draws()["z"]), *problems]
         if self.failures:
             messages[Trouble.FAILURES] += f" {self.failures[-1]}"
         if job.is_short_of_warmup:

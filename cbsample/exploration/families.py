@@ -78,6 +78,13 @@ class Frame(NamedTuple):
     def colour(self, white: np.ndarray) -> np.ndarray:
         return self.mean + white @ self.factor.T
 
+    def roughness(self, position: np.ndarray, potential: np.ndarray) -> float:
+        """The spread of the potential that this first guess leaves unexplained."""
+        white, count = self.whiten(position), self.log_scale.shape[1] // 2
+        log_sd = np.clip(white[:, :count], -4, 4) @ self.log_scale[:, :count].T
+        energy = np.sum((white * np.exp(-log_sd)) ** 2 / 2 + log_sd, axis=1)
+        return np.ptp(np.quantile(potential - energy, [0.2, 0.8]))
+
     def absorb(self, transport: Transport) -> Transport:
         """The same map, from the positions themselves."""
         found = jax.tree.map(lambda leaf: np.asarray(leaf, float), transport)
@@ -120,7 +127,11 @@ def _gaussian(position: np.ndarray, order: np.ndarray, family: Family, num_leade
 
 
 def _led_by_sites(
-    rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray
+    rng: np.random.Generator,
+    oracle: Oracle,
+    family: Family,
+    position: np.ndarray,
+    potential: np.ndarray,
 ) -> Frame:
     """Small sites lead, as hyperparameters do, and then coordinates that the spread depends on."""
     standard = (position - position.mean(axis=0)) / position.std(axis=0)
@@ -132,11 +143,20 @@ def _led_by_sites(
     influence = np.sum(standard * (products @ standard), axis=0)
     sizes = [int(np.prod(shape)) for shape in oracle.target.layout.shapes]
     order = np.lexsort([-influence, np.repeat(sizes, sizes)])
-    return _gaussian(position, order, family, family.num_leaders)
+
+    # A coordinate that sets the others' spread goes first, if the potentials bear that out.
+    ranks = np.argsort([position, np.abs(position - np.median(position, axis=0))], axis=1)
+    ranks = ranks.argsort(axis=1) - (len(position) - 1) / 2
+    effects = (ranks[0].T @ ranks[1]) ** 2
+    first = np.argmax(effects.sum(axis=1) - np.diag(effects))
+    orders = order, np.append(first, order[order != first])
+    usual, other = (_gaussian(position, each, family, family.num_leaders) for each in orders)
+    is_better = other.roughness(position, potential) < 0.7 * usual.roughness(position, potential)
+    return other if is_better else usual
 
 
 def _led_by_curvature(
-    rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray
+    rng: np.random.Generator, oracle: Oracle, family: Family, position: np.ndarray, _: np.ndarray
 ) -> Frame:
     """A straight line soon leaves a curved ridge, so the potential is steepest along leaders."""
     frame = _gaussian(position, np.arange(family.dimension), family, 0)

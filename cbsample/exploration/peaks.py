@@ -40,24 +40,32 @@ def measure(
         found = oracle.potential(position + offsets) - level
         return np.where(found < np.inf, np.minimum(found, 1e4), 4 * wanted)  # a wall confines too
 
-    axes, stretch = guess.T * np.sqrt(2 * wanted), np.ones(len(guess))
-    for _ in range(_MOST_PASSES):
-        axes = axes * stretch[:, None]
-        ahead, behind = rises(np.stack([axes, -axes]))
-        size = np.maximum(np.abs(ahead) + np.abs(behind), wanted / 1e3)
-        stretch = (2 * wanted / size) ** 0.4  # damped, since the rise may be quartic
-        if is_scaled := np.all(np.abs(np.log(stretch)) < 0.4):
-            break
+    def fit_lengths(axes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        for number in range(_MOST_PASSES):
+            ahead, behind = rises(np.stack([axes, -axes]))
+            size = np.maximum(np.abs(ahead) + np.abs(behind), wanted / 1e3)
+            stretch = (2 * wanted / size) ** 0.4  # damped, since the rise may be quartic
+            if np.all(np.abs(np.log(stretch)) < 0.4) or number == _MOST_PASSES - 1:
+                break
+            axes = axes * stretch[:, None]
+        return axes, ahead, behind, number
 
+    axes, ahead, behind, _ = fit_lengths(guess.T * np.sqrt(2 * wanted))
     hessian, (first, second) = np.diag(ahead + behind), np.triu_indices(len(axes), 1)
     mixed = rises(axes[first] + axes[second]) - ahead[first] - ahead[second]
     hessian[first, second] = hessian[second, first] = mixed
     values, vectors = np.linalg.eigh(hessian)
     # Skew can push a small curvature below zero.
-    factor = axes.T @ (vectors / np.sqrt(np.maximum(np.abs(values), wanted / 1e3)))
+    axes = (vectors * np.sqrt(2 * wanted / np.maximum(np.abs(values), wanted / 1e3))).T @ axes
+    axes, ahead, behind, num_changes = fit_lengths(axes)
+    is_sure = not num_changes and min(ahead.min(), behind.min()) > -wanted / 2
+
+    # Nearly parallel axes pass those tests too, but fail this one along the coordinates.
+    expected = 1 / np.linalg.norm(np.linalg.pinv(axes, 0), axis=1)
+    found, _, _, num_changes = fit_lengths(np.diag(expected))
+    factor = (np.diag(found) / expected)[:, None] * axes.T / np.sqrt(2 * wanted)
     peak = Peak(position, level, factor, np.linalg.pinv(factor, 0), np.linalg.slogdet(factor)[1])
-    is_level = min(ahead.min(), behind.min()) > -wanted / 2
-    return peak, bool(is_scaled and is_level and values[0] > wanted / 4)
+    return peak, bool(is_sure) and num_changes < 2
 
 
 def are_apart(oracle: Oracle, peak: Peak, position: np.ndarray, level: float) -> bool:

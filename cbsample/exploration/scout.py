@@ -20,7 +20,8 @@ from cbsample.targets.problem import Problem
 MAX_DIMENSION = 100
 MAX_MODES = 64
 _NEGLIGIBLE_LOG_MASS = 7.0
-_EXPLAINED = 0.015  # a smaller shortfall may be the error of a Laplace approximation
+_ERROR, _BOUNDED_ERROR = 0.015, 0.07  # of a Laplace approximation, over the rise it predicts
+_SAME_PEAK = 4.5  # three sds
 _MOST_MEASUREMENTS = 6
 _QUIET_ROUNDS = 3  # without a new mode, once there are several
 _MAX_PROBED_DIMENSION = 16  # above it no affordable number of probes would hit a small basin
@@ -68,12 +69,17 @@ class _Scout:
         self.probes = np.vstack([self.probes, points[valid]])
         self.potentials = np.append(self.potentials, potentials[valid])
 
-    def _shortfall(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
-        """The share of the rise that the peaks predict which is not there."""
-        rises = np.array([peak.rise(points) for peak in self.peaks])
-        expected = rises + np.array([[peak.potential] for peak in self.peaks])
-        best = np.argmin(expected, axis=0), np.arange(len(points))
-        return (expected[best] - potentials) / (rises[best] + 20)
+    def _expect(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each point, the peak that predicts the lowest potential, and the rise from there."""
+        rises = np.array(
+            [peak.rise(self.where.unbent(points, peak.position)) for peak in self.peaks]
+        )
+        own = np.argmin(rises + self._levels[:, None], axis=0)
+        return own, rises[own, np.arange(len(points))]
+
+    @property
+    def _levels(self) -> np.ndarray:
+        return np.array([peak.potential for peak in self.peaks])
 
     def is_known(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
         known, bulk = np.zeros(len(points), bool), 2 + self.oracle.dimension
@@ -82,25 +88,35 @@ class _Scout:
             known |= (np.abs(found - rise) < 0.005 * rise) | ((rise < bulk) & (found > rise / 3))
         return known
 
-    def unexplained(self) -> np.ndarray:
-        """Forget the probes that the peaks explain, and give the others' shortfalls."""
-        if not self.peaks:
-            return np.ones(len(self.probes))
-        shortfall = self._shortfall(self.probes, self.potentials)
-        kept = shortfall > _EXPLAINED
-        self.probes, self.potentials = self.probes[kept], self.potentials[kept]
-        return shortfall[kept]
+    def _keep(self, rows: np.ndarray) -> None:
+        self.probes, self.potentials = self.probes[rows], self.potentials[rows]
 
-    def take_promising(self, count: int) -> np.ndarray:
-        """Unexplained probes: in turn the lowest, the least explained, and any."""
-        shortfall = self.unexplained()
-        keys = self.potentials, -shortfall, self.rng.random(shortfall.size)
-        in_turn = np.argsort(keys, axis=1)[:, :count].T.ravel()
-        chosen = list(dict.fromkeys(in_turn.tolist()))[:count]
+    def forget_explained(self) -> None:
+        if self.peaks:
+            own, rise = self._expect(self.probes)
+            error = _BOUNDED_ERROR if self.where.is_bounded.any() else _ERROR
+            self._keep(self._levels[own] + rise - self.potentials > error * (rise + 20))
+
+    def _humps(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
+        """The share of the rise from a peak that is reached halfway. Above one lies a ridge."""
+        own = self._expect(points)[0]
+        halfway = (points + np.array([peak.position for peak in self.peaks])[own]) / 2
+        level = self._levels[own]
+        return (self.oracle.potential(halfway) - level) / np.maximum(potentials - level, 1)
+
+    def take_promising(self, budget: float) -> np.ndarray:
+        """Unexplained probes: those behind the highest humps, and a third at random."""
+        self.forget_explained()
+        count = self.num_descents(0.7 * budget)
+        at_random = ranked = self.rng.permutation(len(self.probes))
+        if self.peaks and len(ranked) > count:
+            ranked = np.argsort(self.potentials)[: int(0.3 * budget)]
+            ranked = ranked[np.argsort(-self._humps(self.probes[ranked], self.potentials[ranked]))]
+        elif not self.peaks:
+            ranked = np.argsort(self.potentials)
+        chosen = list(dict.fromkeys([*ranked[: count - count // 3], *at_random[:count]]))[:count]
         points = self.probes[chosen]
-        self.probes, self.potentials = (
-            np.delete(x, chosen, axis=0) for x in (self.probes, self.potentials)
-        )
+        self._keep(np.delete(np.arange(len(self.probes)), chosen))
         return points
 
     def descend_from(self, points: np.ndarray, guess: np.ndarray, budget: float) -> None:
@@ -124,7 +140,8 @@ class _Scout:
                 return
             peak, is_sure = measure(self.oracle, position, level, factor)
             if is_sure:
-                self.peaks.append(peak)
+                if all(peak.rise(other.position[None])[0] > _SAME_PEAK for other in self.peaks):
+                    self.peaks.append(peak)
                 return
             ends = descend(self.oracle, position[None], peak.factor[None], limit, self.is_known)
             if not len(ends.position):
@@ -134,7 +151,8 @@ class _Scout:
     def look_further(self, budget: float, guess: np.ndarray, most: float = 0) -> None:
         end = self.oracle.cost + budget
         self.probe(0.4 * budget)
-        if not self.unexplained().size:
+        self.forget_explained()
+        if self.peaks and len(self.probes) < 0.002 * budget:
             # Tails this Gaussian leave a narrower mode a basin that is exponentially small in d.
             dimension = self.oracle.dimension
             may_hit = dimension <= _MAX_PROBED_DIMENSION and not self.oracle.target.simulators
@@ -143,7 +161,7 @@ class _Scout:
         count = -1
         while len(self.peaks) > count and (left := end - self.oracle.cost) > 0:
             count = len(self.peaks)
-            points = self.take_promising(self.num_descents(left))
+            points = self.take_promising(left)
             self.descend_from(points, self.massive[0].factor if self.peaks else guess, left)
 
 

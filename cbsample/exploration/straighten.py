@@ -175,7 +175,7 @@ def straighten(
     with np.errstate(all="ignore"):
         for family, make_frame in candidates(oracle.dimension):
             try:
-                frame = make_frame(rng, oracle, family, position)
+                frame = make_frame(rng, oracle, family, position, potential)
                 fit = _fit(rng, oracle, family, frame, position, potential)
             except (np.linalg.LinAlgError, ValueError):  # the particles have collapsed or run away
                 continue

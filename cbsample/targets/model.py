@@ -57,6 +57,11 @@ def _is_improper(prior: Any) -> bool:
     return hasattr(prior, "base_dist") and _is_improper(prior.base_dist)
 
 
+def _is_interval(support: Any) -> bool:
+    support = getattr(support, "base_constraint", support)
+    return hasattr(support, "lower_bound") and hasattr(support, "upper_bound")
+
+
 def _check_supported(site: Site) -> None:
     name = site["name"]
     if not _is_latent(site) or _is_continuous_latent(site):
@@ -87,6 +92,7 @@ class BoundModel:
         self.latent_shapes: dict[str, tuple[int, ...]] = {}  # unconstrained
         self.value_shapes: dict[str, tuple[int, ...]] = {}  # constrained
         self.improper: set[str] = set()
+        self.bounded: set[str] = set()  # on both sides
         self._deterministic: list[str] = []
         self.site_names: set[str] = set()
         self._enumerates = False
@@ -124,6 +130,8 @@ class BoundModel:
                 self.value_shapes[name] = shape
                 if _is_improper(site["fn"]):
                     self.improper.add(name)
+                if _is_interval(site["fn"].support):
+                    self.bounded.add(name)
             elif _is_latent(site):
                 self._enumerates = True
             elif site["type"] == "deterministic":
