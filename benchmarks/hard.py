@@ -19,13 +19,14 @@ MIXTURES = (2, 2), (5, 2), (3, 5), (2, 10), (5, 10)  # modes, d
 
 
 def runs(name, model, data_for, seeds):
-    if name == "NUTS":
-        options = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
-        make = partial(numpyro.infer.MCMC, chain_method="vectorized", **options)
-        mcmc = make(numpyro.infer.NUTS(model), progress_bar=False)
-    else:
-        mcmc = cbsample.MCMC(getattr(cbsample, name)(model), progress_bar=False)
     for seed in seeds:
+        if name == "NUTS":
+            lengths = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
+            mcmc = numpyro.infer.MCMC(
+                numpyro.infer.NUTS(model), **lengths, chain_method="vectorized", progress_bar=False
+            )
+        else:
+            mcmc = cbsample.MCMC(getattr(cbsample, name)(model), progress_bar=False)
         with warnings.catch_warnings(action="ignore"):
             mcmc.run(jax.random.key(seed), data_for(seed))
         yield mcmc

@@ -4,7 +4,7 @@ It is autoregressive. After a linear map, each coordinate is shifted by a quadra
 ones, scaled by their exponential, shifted again, and given its own skew and tails.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +19,13 @@ _REACH = 8.0  # of a leader, since squares of squares would explode
 class Transport(NamedTuple):
     """Rows are coordinates. Only the first few, the *leaders*, act on later ones nonlinearly."""
 
-    centre: Array
-    mixer: Array
-    unmixer: Array  # its inverse
-    bend: Array  # on products of two leaders
-    log_scale: Array  # on the leaders and their squares
-    offset: Array  # on the same
-    shape: Array  # (d, 4): a log scale and an offset, then the skew and tails of sinh-arcsinh
+    centre: Any
+    mixer: Any
+    unmixer: Any  # its inverse
+    bend: Any  # on products of two leaders
+    log_scale: Any  # on the leaders and their squares
+    offset: Any  # on the same
+    shape: Any  # (d, 4): a log scale and an offset, then the skew and tails of sinh-arcsinh
 
     @property
     def num_leaders(self) -> int:

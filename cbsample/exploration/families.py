@@ -145,8 +145,8 @@ def _led_by_sites(
     order = np.lexsort([-influence, np.repeat(sizes, sizes)])
 
     # A coordinate that sets the others' spread goes first, if the potentials bear that out.
-    ranks = np.argsort([position, np.abs(position - np.median(position, axis=0))], axis=1)
-    ranks = ranks.argsort(axis=1) - (len(position) - 1) / 2
+    values_and_sizes = [position, np.abs(position - np.median(position, axis=0))]
+    ranks = np.argsort(values_and_sizes, axis=1).argsort(axis=1) - (len(position) - 1) / 2
     effects = (ranks[0].T @ ranks[1]) ** 2
     first = np.argmax(effects.sum(axis=1) - np.diag(effects))
     orders = order, np.append(first, order[order != first])

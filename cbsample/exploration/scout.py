@@ -4,7 +4,7 @@ Descents find peaks. Probes then test the peaks' Laplace approximations far and 
 evaluation each, and new descents start where the potential is lower than they explain.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -207,4 +207,5 @@ def _spread(points: np.ndarray) -> np.ndarray:
 
 def _as_modes(peaks: list[Peak]) -> Modes:
     means, levels, factors, whiteners, volumes = map(np.array, zip(*peaks, strict=True))
-    return jax.device_put(Modes(means, factors, whiteners, volumes, log_softmax(volumes - levels)))
+    parts: Any = means, factors, whiteners, volumes, log_softmax(volumes - levels)
+    return Modes(*jax.device_put(parts))

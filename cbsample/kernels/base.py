@@ -22,9 +22,9 @@ from cbsample.dynamics.atlas import draw_from
 from cbsample.errors import check_flag, check_optional_count
 from cbsample.exploration import scout
 from cbsample.exploration.oracle import Oracle
-from cbsample.exploration.probes import draw_points
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
+from cbsample.kernels.scouting import scout_for_any_chain
 from cbsample.kernels.state import EnsembleState, announce, chain_fields
 from cbsample.methods.base import Method
 from cbsample.methods.charted import matching
@@ -39,7 +39,6 @@ from cbsample.targets.target import Differentiation, Target
 # `postprocess_fn` is given only `z`, so values that the particles carry travel under this key.
 _CARRIED = "_carried_sites"
 _MAX_ENSEMBLE_VALUES = 2**27
-_NUM_SCOUTING_STARTS = 32
 
 
 def differentiation_mode(forward_mode_differentiation: bool) -> Differentiation:
@@ -169,25 +168,6 @@ class EnsembleKernel(MCMCKernel):
     def oracle(self, target: Target, *memory: Any) -> Oracle:
         return Oracle(target, self._differentiation is not None, *memory)
 
-    def _scout_for_any_chain(self, problem: Problem, method: Method) -> tuple[scout.Findings, int]:
-        """NumPyro stacks the states of its chains, so all must find as many modes.
-
-        That is why this depends neither on a chain's key nor on its `init_params`.
-        """
-        target, rng = problem.target, np.random.default_rng(0)
-        is_blind = problem.model is None and target.program.structure.calls_host
-        if is_traced(target) or is_blind or not self.scouts(method, target):
-            return scout.Findings(), 0
-        starts = rng.uniform(-2, 2, (_NUM_SCOUTING_STARTS, target.layout.size))
-        if problem.model is not None and (
-            target.simulators or self.init_strategy is not init_to_uniform
-        ):
-            starts = draw_points(problem.start_from(self.init_strategy), 0)[: len(starts)]
-        oracle, budget = self.oracle(target), method.scouting_budget(target.layout.size)
-        with watching(target.simulators, FailureLog()):
-            found = scout.find_modes(rng, oracle, problem, np.asarray(starts, float), budget)
-        return found, oracle.cost
-
     def init(
         self,
         rng_key: Array,
@@ -208,17 +188,22 @@ class EnsembleKernel(MCMCKernel):
                     self.start_ensemble(
                         jax.random.key(0), method, problem, start, num_warmup, num_chains
                     )
-            found, cost = self._scout_for_any_chain(problem, method)
+            found, oracle = scout.Findings(), self.oracle(problem.target)
+            if self.scouts(method, problem.target):
+                budget = method.scouting_budget(oracle.dimension)
+                found = scout_for_any_chain(oracle, problem, self.init_strategy, budget)
         start = self.start_of(problem, init_params, chain_shape)
         rng_key, key = _split(rng_key)
         size = self.ensemble_size(method, problem.target.layout.size, num_chains)
         may_move = found.is_multimodal or self.init_strategy is init_to_uniform
         if found.modes is not None and init_params is None and may_move:
             start = draw_from(jax.random.fold_in(key, 1), found.modes, size)
-        if found.is_multimodal:
+        if found.modes is not None and found.is_multimodal:
             method = method.charted(found.modes)
         ensemble = self.start_ensemble(key, method, problem, start, num_warmup, size)
-        ensemble = life.charge(ensemble, cost, 0 if found.is_complete else Trouble.MANY_MODES)
+        ensemble = life.charge(
+            ensemble, oracle.cost, 0 if found.is_complete else Trouble.MANY_MODES
+        )
         return _pack(problem.target, ensemble, rng_key, self.model is not None)
 
     def _resume(self, state: EnsembleState, args: tuple, kwargs: dict | None) -> Target:

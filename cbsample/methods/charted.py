@@ -18,9 +18,9 @@ LocalStep = Callable[[Array, View, Particles, Any], Step]
 
 
 class ChartedState(NamedTuple):
-    atlas: Atlas
+    atlas: Any
     inner: Any
-    census: Any  # for modes
+    census: Any  # if the atlas is of modes
 
     @property
     def settled(self) -> Array:

@@ -162,7 +162,9 @@ class Restarts:
         self.num_runs += 1
         old, new = self.value, float(run.best.potential[0])
         eps = np.finfo(run.best.potential.dtype).eps
-        is_same = abs(new - old) <= 100 * (self._tolerance * min(run.first_gap, 1) + eps * abs(new))
+        is_same = abs(new - old) <= 100 * (
+            self._tolerance * np.fmin(run.first_gap, 1) + eps * abs(new)
+        )
         if is_same:
             self._times_found += 1
             self.has_agreed |= bool(run.has_agreed)
