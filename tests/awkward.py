@@ -30,8 +30,7 @@ POTENTIALS = {
     "two_modes": two_modes,
     "decoy": lambda x: two_modes(x, np.array([-40.0, 0.0])),
     "banana": lambda x: x[0] ** 2 / 2 + (x[1] - x[0] ** 2) ** 2 / (2 * 0.1**2),
-    "funnel": lambda x: x[0] ** 2 / 18 + x[0] / 2 + x[1] ** 2 * jnp.exp(-x[0]) / 2,
-    "steep_funnel": lambda x: x[0] ** 2 / 18 + x[0] + x[1] ** 2 * jnp.exp(-2 * x[0]) / 2,
+    "funnel": lambda x: x[0] ** 2 / 18 + x[0] + x[1] ** 2 * jnp.exp(-2 * x[0]) / 2,
     "lattice": lambda x: normal(x / 8) + 4 * jnp.sum(jnp.cos(2 * np.pi * x)),
 }
 

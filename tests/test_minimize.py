@@ -90,6 +90,26 @@ def test_a_black_box_of_a_pytree_stays_in_bounds_and_may_fail():
     assert result.num_failures > 0 and "no convergence" in str(result.failures[0])
 
 
+@pytest.mark.parametrize(
+    ("bounds", "minimum"),
+    [((np.zeros(2), np.full(2, 3.0)), 2), ((0, 1e9), 2), ([(0.1, 0.3)] * 2, 0.3)],
+)
+def test_forms_and_sizes_of_bounds(bounds, minimum):
+    result = minimize(ripples, np.ones(2), key=KEY, args=(0.0,), bounds=bounds)
+    np.testing.assert_allclose(result.x, minimum, atol=1e-3)
+    assert np.all(result.x.astype(float) <= np.max(bounds))
+
+
+def test_no_false_consensus():
+    assert "no minimum" in minimize(jnp.sum, np.zeros(2), key=KEY).message
+
+    def tiny_domain(x):
+        return jnp.where(jnp.all(jnp.abs(x) < 0.01), jnp.sum((x - 0.005) ** 2), np.nan)
+
+    result = minimize(tiny_domain, np.zeros(2), key=KEY, method="cbo")
+    np.testing.assert_allclose(result.x, 0.005, atol=1e-4)
+
+
 @given(st.floats(-1e6, 1e6), st.sampled_from([-np.inf, -1.0, 2.0]), st.sampled_from([2.0, np.inf]))
 def test_reflection_ends_inside_and_leaves_the_inside_alone(x, low, high):
     x = jnp.asarray(np.float32(x) * (abs(x) > 1e-30))

@@ -9,7 +9,9 @@ import pytest
 from scipy import stats
 
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
+from cbsample.driver.exploring import Explorer
 from cbsample.dynamics.atlas import Modes, Straightened, atlas_in
+from cbsample.exploration.probes import Range
 from tests import awkward, simulated
 from tests.helpers import KEY, assert_moments, chains, driver, fit, stock
 from tests.simulated import assert_same_draws
@@ -58,6 +60,40 @@ def test_a_distant_mode_gets_its_weight(kernel):
     assert_two_modes(chains(fit(kernel(awkward.model), "two_modes"))["x"])
     with pytest.raises(AssertionError):
         assert_two_modes(chains(fit(kernel(awkward.model, find_modes=False), "two_modes"))["x"])
+
+
+def test_a_look_that_was_cut_short_is_reported_and_made_up_for(monkeypatch):
+    with pytest.warns(ConvergenceWarning, match="look for other modes"):
+        fit(MFLD(awkward.model), "two_modes", max_evaluations=4000)
+    mcmc = driver(MFLD(awkward.model))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("cbsample.exploration.scout.find_modes", interrupt)
+        mcmc.run(KEY, "two_modes")
+    mcmc.post_warmup_state = mcmc.last_state
+    mcmc.run(KEY, "two_modes")
+    assert_two_modes(chains(mcmc)["x"])
+
+
+def test_a_fixed_warmup_leaves_no_chain_in_a_decoy():
+    assert_moments(chains(fit(MFLD(awkward.model), "decoy", num_warmup=100))["x"][..., 0], 30, 0.4)
+
+
+def test_a_prior_that_cannot_be_drawn_from_counts_as_flat():
+    class Undrawable(dist.Normal):
+        def sample(self, key, sample_shape=()):
+            raise ImportError
+
+    problem = CBS(lambda: numpyro.sample("x", Undrawable())).bind((), {}, None, 0)
+    assert Range.of(problem).is_flat.all()
+
+
+def test_slow_draws_are_kept_until_there_are_better_ones(monkeypatch):
+    monkeypatch.setattr(Explorer, "review_warmup", lambda *_: False)
+    finish = Explorer._finish
+    monkeypatch.setattr(Explorer, "_finish", lambda *a, **k: finish(*a, **k) and interrupt())
+    with pytest.warns(ConvergenceWarning, match="Ctrl-C stopped the run after"):
+        mcmc = fit(CBS(awkward.model, find_modes=False), "banana")
+    assert chains(mcmc)["x"].shape[1] == mcmc.num_samples // mcmc.thinning > 0
 
 
 def test_an_angle_whose_mode_straddles_its_boundary(kernel):

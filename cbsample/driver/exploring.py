@@ -20,6 +20,7 @@ from cbsample.targets.problem import Problem
 _APART = 4.0  # sds
 _STEPS_TO_SETTLE = 200  # that a warm-up of fixed length must have left
 _USUAL_ESS = 2000
+_PATIENCE = 3  # with slow draws that are cheap, since a map must be compiled
 
 
 class Explorer:
@@ -58,18 +59,19 @@ class Explorer:
         return position.reshape(-1, self._dimension), potential.ravel()
 
     def _finish(
-        self, oracle: Oracle, atlas: Atlas | None, trouble: int = 0, **changes: Any
+        self, oracle: Oracle, atlas: Atlas | None, trouble: int = 0, mended: int = 0, **changes: Any
     ) -> bool:
         """Commit a stage, and say whether warm-up goes on in its atlas."""
         run, ensembles = self._run, list(self._run.ensembles)
         iteration = max(run.iterations)
-        # Of a lone mode, the first ensemble starts there. The rest may yet find a better one.
         is_lone = isinstance(atlas, Modes) and len(atlas.means) == 1
         method = run.plain_method if is_lone or atlas is None else run.plain_method.charted(atlas)
         limit = self._num_warmup
         if limit is None:
             limit = iteration + method.patience(self._dimension)
-        for index in range(0 if atlas is None else 1 if is_lone else len(ensembles)):
+        # The others may be in a better mode than a lone one. If not, they are found to be lost.
+        count = 1 if is_lone and self._num_warmup is None else len(ensembles)
+        for index in range(0 if atlas is None else count):
             key = jax.random.fold_in(run.keys[index], -1 - iteration + 2**32)
             start = draw_from(jax.random.fold_in(key, 0), atlas, run.num_particles)
             new = self._kernel.start_ensemble(
@@ -77,9 +79,11 @@ class Explorer:
             )
             new = new._replace(iteration=new.iteration + np.int32(iteration))
             ensembles[index] = life.succeed(ensembles[index], new)
-        ensembles[0] = life.charge(ensembles[0], oracle.cost, trouble)
+        ensembles[0] = life.charge(ensembles[0], oracle.cost, trouble, mended)
         progress = run.progress._replace(ensembles=ensembles, paid=(), **changes)
         if atlas is not None:
+            if progress.num_draws:
+                run.superseded = progress
             progress = progress.back_in_warmup(run.first_thinning)
             progress = progress._replace(next_review=iteration + FIRST_REVIEW)
         run.progress = progress
@@ -89,20 +93,23 @@ class Explorer:
     def _scout(self, budget: int) -> bool:
         run = self._run
         wanted = run.plain_method.scouting_budget(self._dimension)
-        room = (budget - run.num_evaluations) // 2
-        # Noise would pass for a multitude of modes.
-        useless = Trouble.NOISY in run.trouble or 2 * wanted > room
-        if useless or not self._kernel.scouts(run.plain_method, run.target):
+        # A warm-up of fixed length has the whole budget, and must leave some for the draws.
+        room = (budget - run.num_evaluations) // (1 if self._num_warmup is None else 2)
+        if Trouble.NOISY in run.trouble:  # noise would pass for a multitude of modes
+            return self._finish(self._oracle(), None, 0, Trouble.UNSCOUTED, has_scouted=True)
+        if 2 * room < wanted:
             run.update(has_scouted=True)
             return False
         oracle, (starts, potential) = self._oracle(), self._particles()
         oracle.remember(starts, potential)
-        found = scout.find_modes(self._generator(), oracle, self._problem, starts, wanted, room)
+        found = scout.find_modes(
+            self._generator(), oracle, self._problem, starts, min(wanted, room), room
+        )
         modes = found.modes
         if modes is not None and not found.is_multimodal and _holds(modes, starts):
             modes = None
-        trouble = 0 if found.is_complete else Trouble.MANY_MODES
-        return self._finish(oracle, modes, trouble, has_scouted=True)
+        trouble = life.trouble_of(found)
+        return self._finish(oracle, modes, trouble, Trouble.UNSCOUTED, has_scouted=True)
 
     def _fit(self, budget: int) -> bool:
         run, oracle = self._run, self._oracle()
@@ -110,14 +117,17 @@ class Explorer:
             max(run.iterations) + _STEPS_TO_SETTLE > self._num_warmup
         )
         has_modes = isinstance(atlas_in(run.ensembles[0].warmup), Modes)
-        if is_late or has_modes or run.progress.num_fits >= MAX_FITS:
+        is_repeat = run.progress.fitted_at == max(run.iterations)  # as on resuming
+        if is_late or is_repeat or has_modes or run.progress.num_fits >= MAX_FITS:
             return False
         needed = straighten.most_evaluations(oracle)
         if not needed or 1.5 * run.num_evaluations + needed > budget:
             run.update(num_fits=MAX_FITS)
             return False
         chart = straighten.straighten(self._generator(), oracle, *self._particles())
-        return self._finish(oracle, chart, num_fits=run.progress.num_fits + 1)
+        return self._finish(
+            oracle, chart, num_fits=run.progress.num_fits + 1, fitted_at=max(run.iterations)
+        )
 
     def begin(self, budget: int) -> None:
         """Scouting is best from settled particles, unless warm-up is too dear to repeat."""
@@ -140,6 +150,8 @@ class Explorer:
 
     def review_sampling(self, budget: int, evaluations_to_come: float) -> bool:
         tolerable = _USUAL_ESS * self._run.plain_method.tolerable_cost(self._dimension)
+        if not self._run.target.simulators:
+            tolerable *= _PATIENCE
         is_slow = evaluations_to_come > tolerable and self._num_warmup is None
         return is_slow and self._fit(budget)
 

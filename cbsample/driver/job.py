@@ -19,7 +19,7 @@ from cbsample.driver.settings import Settings
 from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
 from cbsample.dynamics.atlas import Atlas
 from cbsample.kernels.base import EnsembleKernel, as_typed_key
-from cbsample.kernels.ensemble import Ensemble
+from cbsample.kernels.ensemble import Ensemble, Trouble, charge
 from cbsample.kernels.state import EnsembleState
 from cbsample.methods.charted import matching
 from cbsample.particles import PyTree
@@ -103,7 +103,9 @@ class Job:
                 f"and taking a few steps needs {2 * needed}. Raise it, or lower `num_particles`."
             )
         ensembles = [self.begin(i, 0) for i in range(self.num_ensembles)]
-        run.progress = Progress(ensembles, thinning, has_scouted=False)
+        if scouts := self.kernel.scouts(run.plain_method, run.target):
+            ensembles[0] = charge(ensembles[0], 0, Trouble.UNSCOUTED)
+        run.progress = Progress(ensembles, thinning, has_scouted=not scouts)
         run.commit(run.ensembles)
 
     @property
@@ -118,11 +120,14 @@ class Job:
         if not run.ensembles:
             self._start(budget)
         if (ended := run.progress.warmed_up) is not None:
-            if budget <= ended.budget or not (run.is_warming_up or self.is_short_of_warmup):
+            is_unscouted = Trouble.UNSCOUTED in run.trouble
+            is_unfinished = run.is_warming_up or self.is_short_of_warmup or is_unscouted
+            if budget <= ended.budget or not is_unfinished:
                 return
             run.progress = run.progress.back_in_warmup(settings.thinning)
-        limit, tunes = budget + run.inherited, run.is_warming_up or not run.inherited
-        if tunes:
+            run.update(has_scouted=not is_unscouted)
+        limit = budget + run.inherited
+        if run.is_warming_up or not (run.inherited and run.progress.has_scouted):
             self._tune(limit)
         if settings.num_warmup is not None:
             run.skip_to(settings.num_warmup, limit)

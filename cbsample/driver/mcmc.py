@@ -184,7 +184,7 @@ class MCMC(numpyro.infer.MCMC):
             except OutOfTime:
                 problems = [self._describe_stop("`max_seconds`", job)]
             except KeyboardInterrupt:
-                if not job.run.progress.num_draws:
+                if not job.run.reported.num_draws:
                     raise
                 problems = [self._describe_stop("Ctrl-C", job)]
         self.problems = self._describe_trouble(job, problems)
@@ -233,13 +233,13 @@ class MCMC(numpyro.infer.MCMC):
             self._states, self._states_flat = run.draws(), None
             self.problems = ["The run ended with an error."]  # unless it goes on to say otherwise
             used |= {
-                "thinning": progress.thinning,
-                "num_samples": progress.num_draws * progress.thinning,
+                "thinning": run.reported.thinning,
+                "num_samples": run.reported.num_draws * run.reported.thinning,
             }
         self.__dict__.update(used)
 
     def _describe_stop(self, cause: str, job: Job) -> str:
-        count = job.run.progress.num_draws
+        count = job.run.reported.num_draws
         when = f"after {count} draws a chain" if count else "in warm-up, so there are no draws"
         remedy = "Run it again to go on from the checkpoint."
         if self._settings.checkpoint is None:

@@ -49,6 +49,7 @@ class Progress(NamedTuple):
     plan: Plan = Plan()
     has_scouted: bool = True  # for modes; a new run starts without
     num_fits: int = 0  # of a nonlinear map
+    fitted_at: int = -1  # the iteration of the last
     next_review: int = FIRST_REVIEW
     paid: tuple[Paid, ...] = ()  # by the look or the fit that is under way
 

@@ -62,6 +62,7 @@ class Run:
         self.plain_method, self.target, self.keys = method, target, keys
         self.num_chains, self.collected, self.bar = num_chains, collected, bar
         self.first_thinning, self.progress = thinning, Progress([], thinning)
+        self.superseded: Progress | None = None  # when its draws were dropped for a new warm-up
         self.inherited = 0  # evaluations that earlier calls made
         self.failures = FailureLog()
         self.after_chunk: Callable[[], None] = lambda: None
@@ -157,7 +158,7 @@ class Run:
         ensembles = [loops.check_data(method, self.target, ensemble, count) for ensemble in each]
         if _trouble(ensembles) & (Trouble.NEW_DATA | Trouble.NO_START):
             return False
-        has_scouted = bool(np.all(stacked.warmup.settled)) or method is not self.plain_method
+        has_scouted = Trouble.UNSCOUTED not in _trouble(ensembles)
         self.progress = Progress(ensembles, self.first_thinning, has_scouted=has_scouted)
         self.inherited = int(np.sum(stacked.num_evaluations))
         return True
@@ -253,10 +254,17 @@ class Run:
         return self._by_chain((empty,) * len(self.keys), 0)
 
     def draws(self) -> Block:
-        blocks = self.progress.blocks
+        blocks = self.reported.blocks
+        if self.reported is not self.progress:
+            return join(blocks)
         if len(blocks) != 1:
             self.update(blocks=(join(blocks) if blocks else self.no_draws(self.ensembles[0]),))
         return self.progress.blocks[0]
+
+    @property
+    def reported(self) -> Progress:
+        """Slow draws are better than none, should the run stop before it has new ones."""
+        return self.superseded if self.superseded and not self.progress.num_draws else self.progress
 
     def final_particles(self) -> PyTree:
         """Every particle of every ensemble, constrained: (ensemble, particle, ...)."""

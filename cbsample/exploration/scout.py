@@ -31,7 +31,8 @@ class Findings(NamedTuple):
     """`modes` has those that hold mass. It is None if no second peak was seen, however slight."""
 
     modes: Modes | None = None
-    is_complete: bool = True
+    has_too_many: bool = False
+    was_cut_short: bool = False
 
     @property
     def is_multimodal(self) -> bool:
@@ -190,7 +191,10 @@ def find_modes(
             quiet = 0 if len(scout.massive) > count else quiet + 1
     if len(scout.peaks) < 2:
         return Findings()
-    return Findings(_as_modes(scout.massive[:MAX_MODES]), len(scout.massive) <= MAX_MODES)
+    has_too_many = count > MAX_MODES
+    return Findings(
+        _as_modes(scout.massive[:MAX_MODES]), has_too_many, not (quiet or has_too_many or count < 2)
+    )
 
 
 def _spread(points: np.ndarray) -> np.ndarray:

@@ -201,9 +201,7 @@ class EnsembleKernel(MCMCKernel):
         if found.modes is not None and found.is_multimodal:
             method = method.charted(found.modes)
         ensemble = self.start_ensemble(key, method, problem, start, num_warmup, size)
-        ensemble = life.charge(
-            ensemble, oracle.cost, 0 if found.is_complete else Trouble.MANY_MODES
-        )
+        ensemble = life.charge(ensemble, oracle.cost, life.trouble_of(found))
         return _pack(problem.target, ensemble, rng_key, self.model is not None)
 
     def _resume(self, state: EnsembleState, args: tuple, kwargs: dict | None) -> Target:

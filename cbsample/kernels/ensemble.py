@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cbsample.exploration.scout import Findings
 from cbsample.methods.base import Method
 from cbsample.particles import (
     Outcome,
@@ -41,6 +42,7 @@ class Trouble(enum.IntFlag):
     NOISY = enum.auto()
     FAILURES = enum.auto()
     MANY_MODES = enum.auto()
+    UNSCOUTED = enum.auto()  # from the start, until a look for modes has been finished
     DIVERGED = enum.auto()
     NO_START = enum.auto()
 
@@ -132,17 +134,21 @@ def start(
 
 def succeed(old: Ensemble, new: Ensemble) -> Ensemble:
     """An ensemble that has started again, with its predecessor's cost and lasting trouble."""
-    lasting = int(old.trouble) & (Trouble.NOISY | Trouble.MANY_MODES)
+    lasting = int(old.trouble) & (Trouble.NOISY | Trouble.MANY_MODES | Trouble.UNSCOUTED)
     return charge(new, int(old.num_evaluations), Trouble(lasting))._replace(
         health=new.health and new.health._replace(noise=old.health.noise)
     )
 
 
-def charge(ensemble: Ensemble, cost: int, trouble: int = 0) -> Ensemble:
-    """Add evaluations that were made on the host."""
+def trouble_of(findings: Findings) -> int:
+    return findings.has_too_many * Trouble.MANY_MODES + findings.was_cut_short * Trouble.UNSCOUTED
+
+
+def charge(ensemble: Ensemble, cost: int, trouble: int = 0, mended: int = 0) -> Ensemble:
+    """Take in the cost and the findings of work on the host."""
     return ensemble._replace(
         num_evaluations=ensemble.num_evaluations + np.int32(cost),
-        trouble=ensemble.trouble | np.int32(trouble),
+        trouble=ensemble.trouble & ~np.int32(mended) | np.int32(trouble),
     )
 
 

@@ -41,6 +41,10 @@ MESSAGES = {
         "those found. If the modes are copies of each other, break the symmetry in the model, "
         "or pass `find_modes=False` to sample one."
     ),
+    Trouble.UNSCOUTED: (
+        "The look for other modes was not finished, so the draws may miss some. Raise the budget "
+        "that ended, or pass `find_modes=False`."
+    ),
     Trouble.DIVERGED: (
         "The particles diverged, because `step_size` is too large. Lower it. If it was chosen "
         "automatically, no step size is stable: check that the objective is finite, and bounded "

@@ -35,7 +35,7 @@ class AdjustedConsensus(Method):
         return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
 
     def scouting_budget(self, dimension: int) -> int:
-        return 1000 + 200 * dimension + 6 * dimension**2
+        return 900 + 170 * dimension + 6 * dimension**2
 
     def draw_cost(self, warmup: Any) -> Array:
         # No Gaussian is at rest on a curved posterior, so a search that goes on is a sign of one.

@@ -34,7 +34,7 @@ class KineticLangevin(Method):
         return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)
 
     def scouting_budget(self, dimension: int) -> int:
-        return 1800 + 60 * dimension + dimension**2
+        return 1500 + 50 * dimension + dimension**2
 
     def draw_cost(self, warmup: KineticWarmup) -> Array:
         steps = window.autocorrelation_time(warmup.window) * ~warmup.searching

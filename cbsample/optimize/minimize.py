@@ -27,6 +27,7 @@ _MESSAGES = (
     "The particles reached consensus.",
     "The budget ended before consensus. Raise `max_evaluations`, or check that `fn` has a minimum.",
     "Ctrl-C stopped the search. This is the best point so far.",
+    "The particles ran away, so `fn` seems to have no minimum. Check it, or give `bounds`.",
 )
 
 
@@ -62,10 +63,10 @@ def minimize(
     :param scale: the sd of the first ensemble, for all coordinates or for each. It should cover
         the region worth searching. By default 1, or a quarter of the width of finite bounds.
     :param method: "cbs" adapts to correlations. "cbo" needs no d × d matrix.
-    :param bounds: (low, high), a list of such pairs, or SciPy's `Bounds`. None means no limit.
+    :param bounds: (low, high) as numbers or arrays, a list of such pairs, or SciPy's `Bounds`. None means no limit.
     :param max_evaluations: by default 10,000 for each dimension, and at least 20,000.
     :param max_restarts: by default, as many as go on helping.
-    :param tol: the ensemble's size at consensus, over `scale`.
+    :param tol: the ensemble's size at consensus, over the smaller of `scale` and 1 + |x|.
     :param num_particles: the default grows with the dimension.
     :param alpha: the memory α = exp(−dt) in [0, 1). With "cbs", it selects the paper's plain step.
     :param beta: a fixed inverse temperature β. With "cbs", it selects that step too.
@@ -124,7 +125,7 @@ def minimize(
         with watching(target.simulators, failures := FailureLog()):
             limit = check_optional_count("max_restarts", max_restarts, 0)
             restarts.minimize(np.clip(start, lower, upper), limit)
-        status = 0 if restarts.has_agreed else 1
+        status = 3 if restarts.has_run_away else 0 if restarts.has_agreed else 1
     except KeyboardInterrupt:
         if math.isinf(restarts.value):
             raise

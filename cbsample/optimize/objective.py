@@ -29,7 +29,8 @@ class Objective(NamedTuple):
         width = upper - lower
         folded = lower + width - jnp.abs((position - lower) % (2 * width) - width)
         once = jnp.where(position < lower, 2 * lower - position, 2 * upper - position)
-        mirrored = jnp.clip(jnp.where(jnp.isfinite(folded), folded, once), lower, upper)
+        is_near = (lower <= once) & (once <= upper)  # folding a wide box rounds coarsely
+        mirrored = jnp.clip(jnp.where(is_near | ~jnp.isfinite(folded), once, folded), lower, upper)
         return jnp.where((position < lower) | (position > upper), mirrored, position)
 
     def evaluate(self, position: Array) -> Particles:
@@ -103,10 +104,13 @@ def per_coordinate(name: str, value: PyTree, layout: Layout) -> np.ndarray:
 
 
 def box(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """From SciPy's two forms, or from one (low, high) pair for all coordinates."""
-    if isinstance(bounds, Bounds):
-        bounds = np.column_stack(np.broadcast_arrays(bounds.lb, bounds.ub))
+    """From SciPy's two forms, or from one (low, high) pair of numbers or of arrays."""
     try:
+        if isinstance(bounds, Bounds):
+            bounds = np.asarray(bounds.lb), np.asarray(bounds.ub)
+        is_pair = isinstance(bounds, tuple) and len(bounds) == 2
+        if is_pair and any(isinstance(side, np.ndarray | Array) for side in bounds):
+            bounds = np.column_stack(np.broadcast_arrays(*bounds))
         pairs = np.array((None, None) if bounds is None else bounds, float)  # None becomes NaN
         lower, upper = np.broadcast_to(pairs, (layout.size, 2)).T
     except (TypeError, ValueError):
@@ -116,4 +120,10 @@ def box(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         ) from None
     if np.any(lower > upper):
         raise ValueError(f"`bounds` has a low above its high: {bounds!r}. Swap them.")
-    return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
+    return _rounded_up(lower), -_rounded_up(-upper)
+
+
+def _rounded_up(lower: np.ndarray) -> np.ndarray:
+    """To JAX's precision, so that a black box in float64 stays inside. NaN is no limit."""
+    near = np.where(np.isnan(lower), -np.inf, lower).astype(jax.dtypes.canonicalize_dtype(float))
+    return np.where(near < lower, np.nextafter(near, np.inf), near)

@@ -73,7 +73,8 @@ def _advance(
         )
         best = select(jnp.min(drawn.potential) < run.best.potential, _best(drawn), run.best)
 
-        resolution = tolerance * scale + 4 * eps * jnp.abs(best.position[0])
+        magnitude = jnp.abs(best.position[0])
+        resolution = tolerance * jnp.minimum(scale, magnitude + 1) + 4 * eps * magnitude
         is_point = jnp.all(jnp.median(jnp.abs(moved.position - best.position), 0) < resolution)
         flat = tolerance**2 * jnp.fmin(run.first_gap, 1) + eps * jnp.abs(best.potential[0])
         is_tight = jnp.all(jnp.ptp(moved.position, axis=0) < resolution)
@@ -104,6 +105,12 @@ def _trend_minimum(points: np.ndarray, values: np.ndarray) -> np.ndarray | None:
     return np.linalg.solve(hessian + hessian.T, -found[len(first) : -1])
 
 
+def _is_sparse(run: _Run) -> bool:
+    position = np.asarray(run.particles.position)
+    is_valid = np.isfinite(run.best.potential[0])
+    return bool(is_valid and len(np.unique(position, axis=0)) < max(3, len(position) / 8))
+
+
 class Restarts:
     """Each round is a run at the user's scale, twice as slow as the last, and one at the trend."""
 
@@ -129,6 +136,12 @@ class Restarts:
     def value(self) -> float:
         return np.inf if self.best is None else float(self.best.potential[0])
 
+    @property
+    def has_run_away(self) -> bool:
+        """At the edge of overflow, particles agree because they can go no further."""
+        position = self.best.position
+        return max(np.abs(position).max(), -self.value) > np.finfo(position.dtype).max / 1e6
+
     def _run(self, mean: np.ndarray, scale: np.ndarray, rate: float, is_wide: bool) -> None:
         budget = self._budget - self.num_evaluations
         if budget < self._size:
@@ -136,6 +149,12 @@ class Restarts:
         start_key, key = jax.random.split(jax.random.fold_in(self._key, self.num_runs))
         run = _begin(start_key, self._swarm, self._objective, mean, scale, self._size)
         try:
+            # Copies of a few valid points would agree at once, so look closer.
+            while _is_sparse(run) and run.cost + self._size <= budget and scale.max() > 1e-30:
+                scale, start_key = scale / 4, jax.random.fold_in(start_key, 1)
+                mean = np.asarray(run.best.position[0], float)
+                closer = _begin(start_key, self._swarm, self._objective, mean, scale, self._size)
+                run = closer._replace(cost=closer.cost + run.cost)
             # With no valid point there is nothing to gather about.
             while np.isfinite(run.best.potential[0]) and not run.has_agreed:
                 arguments = self._scale, rate, self._tolerance, budget
@@ -205,7 +224,7 @@ class Restarts:
                     if self.num_runs > 6:
                         return
                     continue
-            if max_restarts is not None and self.num_runs > max_restarts:
+            if self.has_run_away or (max_restarts is not None and self.num_runs > max_restarts):
                 return
             self._follow_trend()
             idle = 0 if self._times_found == 1 and self.value < before else idle + 1

@@ -254,7 +254,7 @@ class BoundModel:
 
         def draw(site: Site) -> Array | None:
             if site["name"] not in self.improper:
-                with suppress(NotImplementedError):
+                with suppress(Exception):  # some priors cannot be drawn from, and it is only a hint
                     return site["fn"](**site["kwargs"])
             self.improper.add(site["name"])
             return _placeholder(site)

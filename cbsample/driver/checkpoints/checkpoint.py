@@ -28,7 +28,16 @@ _WORK_PER_WRITE = 40  # in time, so that writing takes a fortieth
 _LONGEST_WAIT = 600.0  # seconds, should one write have stalled
 _SIMULATOR_WAIT = 1.0  # the longest, with a simulator
 _FIRST_WAIT = 0.5
-_COUNTERS = "thinning", "attempt", "num_draws", "edition", "has_scouted", "num_fits", "next_review"
+_COUNTERS = (
+    "thinning",
+    "attempt",
+    "num_draws",
+    "edition",
+    "has_scouted",
+    "num_fits",
+    "fitted_at",
+    "next_review",
+)
 
 
 @contextmanager
