@@ -27,6 +27,11 @@ class Peak(NamedTuple):
         return np.sum(((points - self.position) @ self.whitener.T) ** 2, axis=1) / 2
 
 
+def _inverse(factor: np.ndarray) -> np.ndarray:
+    units = np.linalg.norm(factor, axis=1)  # so that unlike ones cost no precision
+    return np.linalg.inv(factor / units[:, None]) / units
+
+
 def measure(
     oracle: Oracle, position: np.ndarray, level: float, guess: np.ndarray
 ) -> tuple[Peak, bool]:
@@ -61,11 +66,11 @@ def measure(
     is_sure = not num_changes and min(ahead.min(), behind.min()) > -wanted / 2
 
     # Nearly parallel axes pass those tests too, but fail this one along the coordinates.
-    expected = 1 / np.linalg.norm(np.linalg.pinv(axes, 0), axis=1)
+    expected = 1 / np.linalg.norm(_inverse(axes.T), axis=0)
     found, _, _, num_changes = fit_lengths(np.diag(expected))
     factor = (np.diag(found) / expected)[:, None] * axes.T / np.sqrt(2 * wanted)
-    peak = Peak(position, level, factor, np.linalg.pinv(factor, 0), np.linalg.slogdet(factor)[1])
-    return peak, bool(is_sure) and num_changes < 2
+    peak = Peak(position, level, factor, _inverse(factor), np.linalg.slogdet(factor)[1])
+    return peak, bool(is_sure and np.isfinite(peak.log_mass)) and num_changes < 2
 
 
 def are_apart(oracle: Oracle, peak: Peak, position: np.ndarray, level: float) -> bool:

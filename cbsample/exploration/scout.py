@@ -4,6 +4,7 @@ Descents find peaks. Probes then test the peaks' Laplace approximations far and 
 evaluation each, and new descents start where the potential is lower than they explain.
 """
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -127,7 +128,8 @@ class _Scout:
         ends = descend(self.oracle, points, factors, limit, self.is_known)
         for end in sorted(zip(*ends, strict=True), key=lambda end: end[1]):
             if self.oracle.cost < limit + budget / 3:
-                self._confirm(*end, limit + budget / 3)
+                with suppress(np.linalg.LinAlgError):  # a degenerate point is no peak
+                    self._confirm(*end, limit + budget / 3)
 
     def _confirm(
         self, position: np.ndarray, level: float, factor: np.ndarray, limit: float

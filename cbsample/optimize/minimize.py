@@ -63,7 +63,8 @@ def minimize(
     :param scale: the sd of the first ensemble, for all coordinates or for each. It should cover
         the region worth searching. By default 1, or a quarter of the width of finite bounds.
     :param method: "cbs" adapts to correlations. "cbo" needs no d × d matrix.
-    :param bounds: (low, high) as numbers or arrays, a list of such pairs, or SciPy's `Bounds`. None means no limit.
+    :param bounds: (low, high) as numbers or arrays, a list of such pairs, or SciPy's `Bounds`.
+        None means no limit.
     :param max_evaluations: by default 10,000 for each dimension, and at least 20,000.
     :param max_restarts: by default, as many as go on helping.
     :param tol: the ensemble's size at consensus, over the smaller of `scale` and 1 + |x|.
