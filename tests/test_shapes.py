@@ -11,6 +11,7 @@ from scipy import stats
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
 from cbsample.driver.exploring import Explorer
 from cbsample.dynamics.atlas import Modes, Straightened, atlas_in
+from cbsample.exploration.peaks import Peak
 from cbsample.exploration.probes import Range
 from tests import awkward, simulated
 from tests.helpers import KEY, assert_moments, chains, driver, fit, stock
@@ -72,6 +73,16 @@ def test_a_look_that_was_cut_short_is_reported_and_made_up_for(monkeypatch):
     mcmc.post_warmup_state = mcmc.last_state
     mcmc.run(KEY, "two_modes")
     assert_two_modes(chains(mcmc)["x"])
+
+
+def test_an_ensemble_is_kept_when_descents_find_only_other_modes(monkeypatch):
+    def find_two_decoys(scout, *_):
+        scout.peaks = [Peak.of(np.full(3, x), 50.0, np.eye(3)) for x in (-9.0, 9.0)]
+
+    monkeypatch.setattr("cbsample.exploration.scout._Scout.descend_from", find_two_decoys)
+    mcmc = fit(MFLD(awkward.model), "normal")
+    assert atlas(mcmc) is None
+    assert_moments(chains(mcmc)["x"][..., 0], 0, 1)
 
 
 def test_a_fixed_warmup_leaves_no_chain_in_a_decoy():

@@ -102,8 +102,10 @@ class Explorer:
             return False
         oracle, (starts, potential) = self._oracle(), self._particles()
         oracle.remember(starts, potential)
+        count = len(run.ensembles)
+        warm = [(starts[i::count], potential[i::count]) for i in range(count) if run.iterations[i]]
         found = scout.find_modes(
-            self._generator(), oracle, self._problem, starts, min(wanted, room), room
+            self._generator(), oracle, self._problem, starts, min(wanted, room), room, warm
         )
         modes = found.modes
         if modes is not None and not found.is_multimodal and _holds(modes, starts):

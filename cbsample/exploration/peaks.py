@@ -18,6 +18,10 @@ class Peak(NamedTuple):
     whitener: np.ndarray  # its inverse
     log_volume: float
 
+    @classmethod
+    def of(cls, position: np.ndarray, potential: float, factor: np.ndarray) -> "Peak":
+        return cls(position, potential, factor, _inverse(factor), np.linalg.slogdet(factor)[1])
+
     @property
     def log_mass(self) -> float:
         return self.log_volume - self.potential
@@ -69,7 +73,7 @@ def measure(
     expected = 1 / np.linalg.norm(_inverse(axes.T), axis=0)
     found, _, _, num_changes = fit_lengths(np.diag(expected))
     factor = (np.diag(found) / expected)[:, None] * axes.T / np.sqrt(2 * wanted)
-    peak = Peak(position, level, factor, _inverse(factor), np.linalg.slogdet(factor)[1])
+    peak = Peak.of(position, level, factor)
     return peak, bool(is_sure and np.isfinite(peak.log_mass)) and num_changes < 2
 
 

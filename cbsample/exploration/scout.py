@@ -4,6 +4,7 @@ Descents find peaks. Probes then test the peaks' Laplace approximations far and 
 evaluation each, and new descents start where the potential is lower than they explain.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -125,11 +126,11 @@ class _Scout:
         if not len(points):
             return
         factors, limit = np.tile(guess, (len(points), 1, 1)), self.oracle.cost + budget
-        ends = descend(self.oracle, points, factors, limit, self.is_known)
+        ends = descend(self.oracle, points, factors, limit - budget / 4, self.is_known)
         for end in sorted(zip(*ends, strict=True), key=lambda end: end[1]):
-            if self.oracle.cost < limit + budget / 3:
+            if self.oracle.cost < limit:
                 with suppress(np.linalg.LinAlgError):  # a degenerate point is no peak
-                    self._confirm(*end, limit + budget / 3)
+                    self._confirm(*end, limit)
 
     def _confirm(
         self, position: np.ndarray, level: float, factor: np.ndarray, limit: float
@@ -150,6 +151,16 @@ class _Scout:
             if not len(ends.position):
                 return
             position, level, factor = (part[0] for part in ends)
+
+    def include(self, position: np.ndarray, potential: np.ndarray) -> None:
+        """A warmed-up ensemble is a mode even if no descent found its peak, or it has none."""
+        best = np.argsort(potential)[:3]
+        if self.is_known(position[best], potential[best]).any():
+            return
+        nearest = min(self.peaks, key=lambda peak: peak.rise(position[best]).min())
+        if all(are_apart(self.oracle, nearest, position[i], potential[i]) for i in best):
+            level = np.median(potential) - self.oracle.dimension / 2
+            self.peaks.append(Peak.of(position.mean(axis=0), level, _spread(position)))
 
     def look_further(self, budget: float, guess: np.ndarray, most: float = 0) -> None:
         end = self.oracle.cost + budget
@@ -175,12 +186,16 @@ def find_modes(
     starts: np.ndarray,
     budget: float,
     limit: float = 2e6,
+    ensembles: Sequence[tuple[np.ndarray, np.ndarray]] = (),
 ) -> Findings:
-    """Spend about `budget` evaluations, and up to `limit` if there are several modes."""
+    """Spend about `budget` evaluations, and up to `limit` if there are several modes.
+
+    `ensembles` has the positions and potentials of any that have warmed up.
+    """
     scout = _Scout(rng, oracle, Range.of(problem))
     with np.errstate(all="ignore"):
         guess = _spread(starts)
-        scout.descend_from(starts[: scout.num_descents(0.3 * budget)], guess, 0.55 * budget)
+        scout.descend_from(starts[: scout.num_descents(0.3 * budget)], guess, 0.7 * budget)
         scout.look_further(max(budget - oracle.cost, 0.3 * budget), guess, limit / 4)
 
         effort = max(budget, _effort(oracle.dimension))
@@ -191,12 +206,14 @@ def find_modes(
                 break
             scout.look_further(effort, guess)
             quiet = 0 if len(scout.massive) > count else quiet + 1
-    if len(scout.peaks) < 2:
-        return Findings()
+        if len(scout.peaks) < 2:
+            return Findings()
+        for ensemble in ensembles:
+            with suppress(np.linalg.LinAlgError):
+                scout.include(*ensemble)
     has_too_many = count > MAX_MODES
-    return Findings(
-        _as_modes(scout.massive[:MAX_MODES]), has_too_many, not (quiet or has_too_many or count < 2)
-    )
+    was_cut_short = not quiet and 1 < count <= MAX_MODES
+    return Findings(_as_modes(scout.massive[:MAX_MODES]), has_too_many, was_cut_short)
 
 
 def _spread(points: np.ndarray) -> np.ndarray:
