@@ -126,9 +126,15 @@ class Explorer:
         if not needed or 1.5 * run.num_evaluations + needed > budget:
             run.update(num_fits=MAX_FITS)
             return False
-        chart = straighten.straighten(self._generator(), oracle, *self._particles())
+        chart, misfit = straighten.straighten(
+            self._generator(), oracle, *self._particles(), run.progress.misfit
+        )
         return self._finish(
-            oracle, chart, num_fits=run.progress.num_fits + 1, fitted_at=max(run.iterations)
+            oracle,
+            chart,
+            misfit=misfit,
+            num_fits=run.progress.num_fits + 1,
+            fitted_at=max(run.iterations),
         )
 
     def begin(self, budget: int) -> None:

@@ -50,6 +50,7 @@ class Progress(NamedTuple):
     has_scouted: bool = True  # for modes; a new run starts without
     num_fits: int = 0  # of a nonlinear map
     fitted_at: int = -1  # the iteration of the last
+    misfit: float = 1.0  # of the map in use
     next_review: int = FIRST_REVIEW
     paid: tuple[Paid, ...] = ()  # by the look or the fit that is under way
 

@@ -16,6 +16,7 @@ from cbsample.exploration.oracle import Oracle
 
 _MOST_COEFFICIENTS = 1500  # a fit takes their number cubed
 _FEW_LEADERS = 3
+_TRIES = 3  # from random frames, since a fit can end in a local minimum
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ def _led_by_curvature(
 ) -> Frame:
     """A straight line soon leaves a curved ridge, so the potential is steepest along leaders."""
     frame = _gaussian(position, np.arange(family.dimension), family, 0)
-    white = 1.5 * rng.normal(size=(2 * family.dimension**2 + 16, family.dimension))
+    white = 1.5 * rng.normal(size=(4 * family.dimension**2 + 16, family.dimension))
     potential = oracle.potential(frame.colour(white))
     white, potential = white[np.isfinite(potential)], potential[np.isfinite(potential)]
     first, second = np.triu_indices(family.dimension)
@@ -185,5 +186,5 @@ def candidates(dimension: int) -> list[tuple[Family, Callable[..., Frame]]]:
     by_curvature = largest(range(min(dimension - 1, 16), min(dimension // 2, few) - 1, -1), True)
     return [
         *((family, _led_by_sites) for family in by_sites),
-        *((family, _led_by_curvature) for family in by_curvature if dimension > 1),
+        *((family, _led_by_curvature) for family in by_curvature * _TRIES if dimension > 1),
     ]

@@ -59,7 +59,9 @@ class Range:
             :count
         ]
 
-    def draw(self, rng: np.random.Generator, count: int, peaks: list[Peak]) -> np.ndarray:
+    def draw(
+        self, rng: np.random.Generator, count: int, peaks: list[Peak], is_focused: bool
+    ) -> np.ndarray:
         shape = count, self.is_flat.size
 
         def scales(low: float, high: float) -> np.ndarray:
@@ -90,6 +92,8 @@ class Range:
         mirrored = signs * (position + spread)
 
         shares = [0.35, 0.47, 0.15, 0.03] if self.is_flat.any() else [0.55, 0.25, 0.15, 0.05]
+        if is_focused and self.is_flat.any():  # on small basins, which a wrong scale cannot hit
+            shares = [0.1, 0.85, 0.05, 0]
         kind = rng.choice(4, (count, 1), p=shares)
         points = np.choose(kind, [broad, as_far, around, mirrored])
         if self.is_delicate:

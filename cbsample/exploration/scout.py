@@ -65,8 +65,8 @@ class _Scout:
         dimension = self.oracle.dimension
         return int(np.clip(budget / ((dimension + 1) * (20 + dimension)), 2, 64))
 
-    def probe(self, count: float) -> None:
-        points = self.where.draw(self.rng, int(count), self.massive)
+    def probe(self, count: float, is_focused: bool = False) -> None:
+        points = self.where.draw(self.rng, int(count), self.massive, is_focused)
         potentials = self.oracle.potential(points)
         valid = np.isfinite(potentials)
         self.probes = np.vstack([self.probes, points[valid]])
@@ -170,7 +170,7 @@ class _Scout:
             # Tails this Gaussian leave a narrower mode a basin that is exponentially small in d.
             dimension = self.oracle.dimension
             may_hit = dimension <= _MAX_PROBED_DIMENSION and not self.oracle.target.simulators
-            self.probe(max(0.55 * budget, may_hit * min(_effort(dimension) / 5, most)))
+            self.probe(max(0.55 * budget, may_hit * min(_effort(dimension) / 4, most)), True)
             end = self.oracle.cost + 0.5 * budget
         count = -1
         while len(self.peaks) > count and (left := end - self.oracle.cost) > 0:

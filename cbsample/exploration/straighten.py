@@ -21,7 +21,7 @@ from cbsample.exploration.oracle import Oracle
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_KEPT = 4, 14, 6
 _FEWEST_DRAWS, _STEPS_PER_ROUND = 64, 8
 _OVERDISPERSION = 1.3  # of every second draw, so that the tails are fitted too
-_EXCELLENT, _GOOD, _USELESS = 0.02, 0.15, 0.8  # misfits
+_EXCELLENT, _GOOD, _FAIR, _USELESS, _NOISE = 0.02, 0.15, 0.25, 0.8, 0.1  # misfits
 
 
 class Fit(NamedTuple):
@@ -168,18 +168,24 @@ def most_evaluations(oracle: Oracle) -> int:
 
 
 def straighten(
-    rng: np.random.Generator, oracle: Oracle, position: np.ndarray, potential: np.ndarray
-) -> Straightened | None:
-    """A chart for the posterior that these particles are in, if a useful one is found."""
-    best = Fit(_USELESS, None)
+    rng: np.random.Generator,
+    oracle: Oracle,
+    position: np.ndarray,
+    potential: np.ndarray,
+    present_misfit: float,
+) -> tuple[Straightened | None, float]:
+    """A chart for these particles' posterior, unless the present one is better, and its misfit."""
+    best = Fit(min(_USELESS, present_misfit + _NOISE), None)
     with np.errstate(all="ignore"):
-        for family, make_frame in candidates(oracle.dimension):
+        for number, (family, make_frame) in enumerate(candidates(oracle.dimension)):
             try:
                 frame = make_frame(rng, oracle, family, position, potential)
                 fit = _fit(rng, oracle, family, frame, position, potential)
             except (np.linalg.LinAlgError, ValueError):  # the particles have collapsed or run away
                 continue
             best = min(best, fit, key=lambda each: each.misfit)
-            if best.misfit < _GOOD:
+            if best.transport is not None and best.misfit < (_FAIR if number else _GOOD):
                 break
-    return best.transport and jax.device_put(Straightened(best.transport))
+    if best.transport is None:
+        return None, present_misfit
+    return jax.device_put(Straightened(best.transport)), best.misfit

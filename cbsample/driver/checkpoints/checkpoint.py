@@ -36,6 +36,7 @@ _COUNTERS = (
     "has_scouted",
     "num_fits",
     "fitted_at",
+    "misfit",
     "next_review",
 )
 
