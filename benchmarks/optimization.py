@@ -88,17 +88,21 @@ def run_cma(function, dimension, shift, seed):
     """IPOP restarts, which double the population, until the budget ends."""
     import cma
 
+    best = [np.inf, None]  # of all the restarts
+
+    def evaluate(rows):
+        values = function(np, np.array(rows) - shift)
+        if values.min() < best[0]:
+            best[:] = values.min(), rows[values.argmin()].copy()
+        return values.tolist()
+
     options = {"seed": seed + 1, "maxfevals": BUDGET, "verbose": -9}
     with warnings.catch_warnings(action="ignore"):
-        x, strategy = cma.fmin2(
-            None,
-            np.zeros(dimension),
-            SCALE,
-            options,
-            restarts=20,
-            parallel_objective=lambda rows: function(np, np.array(rows) - shift).tolist(),
+        start = np.zeros(dimension)
+        _, strategy = cma.fmin2(
+            None, start, SCALE, options, restarts=20, parallel_objective=evaluate
         )
-    return x, strategy.countevals
+    return best[1], strategy.countevals
 
 
 OPTIMISERS = {
