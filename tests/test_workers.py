@@ -194,7 +194,8 @@ def test_ctrl_c_keeps_the_draws_and_ends_the_calls(simulate, options, tmp_path, 
             except FileNotFoundError:
                 time.sleep(600)
             os.kill(parent, 2)
-            time.sleep(600)
+            # XLA may run a call of this process on a thread that no signal reaches.
+            time.sleep(600 if options else 0.2)
         return np.array([np.exp(x[0]), x[0] * 0.5 + x[1]])
 
     def interrupt_after_this_look(*arguments):

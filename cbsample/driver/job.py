@@ -81,10 +81,8 @@ class Job:
         method, limit = matching(self.run.plain_method, atlas), self.settings.num_warmup
         if limit is None:
             limit = method.patience(self.problem.target.layout.size)
-        key, start = (
-            self._start_keys[index][attempt],
-            self.starts[index] if start is None else start,
-        )
+        key = self._start_keys[index][attempt]
+        start = self.starts[index] if start is None else start
         return self.kernel.start_ensemble(key, method, self.problem, start, limit, self._size)
 
     def watching(self) -> AbstractContextManager:

@@ -30,7 +30,7 @@ class CBS(EnsembleKernel):
     :param beta: with `adjust=False`, a fixed inverse temperature β. By default β adapts at each
         step, so that the weights' effective size is half the ensemble.
     :param init_strategy: a NumPyro initialization strategy.
-    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+    :param find_modes: whether to look for other modes, over the prior's range.
         `False` samples whichever mode the start leads to.
 
     >>> import jax, numpyro, numpyro.distributions as dist

@@ -29,7 +29,7 @@ class KSDMFLD(EnsembleKernel):
     :param temperature: λ. Errors in the means are about √(λ/6) times those of random draws, until
         the exact run's own error takes over. Time grows as 1/√λ.
     :param init_strategy: a NumPyro initialization strategy.
-    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+    :param find_modes: whether to look for other modes, over the prior's range.
         `False` samples whichever mode the start leads to.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
     """

@@ -55,7 +55,7 @@ class MFLD(EnsembleKernel):
     :param batch_size: rows in a batch of a functional's data. For "sgd" and "svrg", 64 by default.
     :param anchor_every: SVRG's m, the steps between passes over the data. By default rows/batch.
     :param init_strategy: a NumPyro initialization strategy.
-    :param find_modes: whether to look for other modes before warm-up, over the prior's range.
+    :param find_modes: whether to look for other modes, over the prior's range.
         `False` samples whichever mode the start leads to.
     :param forward_mode_differentiation: as in NUTS, for models that use `lax.while_loop`.
 
