@@ -13,6 +13,7 @@ from jax import Array
 
 from cbsample.dynamics.transport import Transport
 from cbsample.exploration.oracle import Oracle
+from cbsample.exploration.quadratic import fit_quadratic
 
 _MOST_COEFFICIENTS = 1500  # a fit takes their number cubed
 _FEW_LEADERS = 3
@@ -164,12 +165,8 @@ def _led_by_curvature(
     white = 1.5 * rng.normal(size=(4 * family.dimension**2 + 16, family.dimension))
     potential = oracle.potential(frame.colour(white))
     white, potential = white[np.isfinite(potential)], potential[np.isfinite(potential)]
-    first, second = np.triu_indices(family.dimension)
-    terms = np.column_stack([white[:, first] * white[:, second], white, np.ones(len(white))])
-    found = scipy.linalg.lstsq(terms, np.sqrt(potential - potential.min()))[0]
-    curvature = np.zeros((family.dimension,) * 2)
-    curvature[first, second] = found[: len(first)]
-    return frame._replace(factor=frame.factor @ np.linalg.eigh(curvature + curvature.T)[1][:, ::-1])
+    curvature = fit_quadratic(white, np.sqrt(potential - potential.min()))[0]
+    return frame._replace(factor=frame.factor @ np.linalg.eigh(curvature)[1][:, ::-1])
 
 
 def candidates(dimension: int) -> list[tuple[Family, Callable[..., Frame]]]:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array, lax
 
+from cbsample.adaptation.regression import num_quadratic_terms
+from cbsample.exploration.quadratic import fit_quadratic
 from cbsample.optimize.objective import Objective
 from cbsample.optimize.swarms import Swarm
 from cbsample.particles import Particles, count_evaluations, replace_strays, select
@@ -94,15 +95,10 @@ def _advance(
 
 def _trend_minimum(points: np.ndarray, values: np.ndarray) -> np.ndarray | None:
     """Of a quadratic fit, which averages away ripples that would trap a swarm."""
-    dimension = points.shape[1]
-    first, second = np.triu_indices(dimension)
-    terms = np.column_stack([points[:, first] * points[:, second], points, np.ones(len(points))])
-    found = scipy.linalg.lstsq(terms, values, lapack_driver="gelsy")[0]
-    hessian = np.zeros((dimension, dimension))
-    hessian[first, second] = found[: len(first)]
-    if len(points) < 3 * len(found) or np.linalg.eigvalsh(hessian + hessian.T)[0] <= 0:
+    if len(points) < 3 * num_quadratic_terms(points.shape[1]):
         return None
-    return np.linalg.solve(hessian + hessian.T, -found[len(first) : -1])
+    hessian, gradient = fit_quadratic(points, values)
+    return None if np.linalg.eigvalsh(hessian)[0] <= 0 else np.linalg.solve(hessian, -gradient)
 
 
 def _is_sparse(run: _Run) -> bool:
