@@ -167,7 +167,7 @@ class _Scout:
         self.probe(0.4 * budget)
         self.forget_explained()
         if self.peaks and len(self.probes) < 0.002 * budget:
-            # Tails this Gaussian leave a narrower mode a basin that is exponentially small in d.
+            # Tails this light leave a narrower mode a basin that is exponentially small in d.
             dimension = self.oracle.dimension
             may_hit = dimension <= _MAX_PROBED_DIMENSION and not self.oracle.target.simulators
             self.probe(max(0.55 * budget, may_hit * min(_effort(dimension) / 4, most)), True)
