@@ -5,6 +5,8 @@ set up as their manuals advise, and are charged for the burn-in that suits them 
 """
 
 import logging
+import sys
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from scipy.optimize import minimize
 from benchmarks.samplers import min_ess
 
 TARGET_ESS = 2000
+PROGRESS_CALLS = 50_000  # some runs take hours
 
 
 class Result(NamedTuple):
@@ -27,6 +30,8 @@ class Counted:
 
     def __call__(self, x):
         self.calls += 1
+        if self.calls % PROGRESS_CALLS == 0:
+            print(f"{time.strftime('%X')} {self.calls:,} calls", file=sys.stderr)
         with np.errstate(all="ignore"):
             value = self.log_likelihood(x)
         return -np.inf if np.isnan(value) else float(value)
