@@ -20,6 +20,7 @@ from numpyro.infer.util import constrain_fn, initialize_model
 
 import cbsample
 from cbsample.diagnostics.convergence import all_statistics
+from cbsample.diagnostics.quantities import Quantities
 
 TARGET_ESS = 2000
 # A peer that has not converged within these limits on sampling is rated on the draws that it has.
@@ -37,7 +38,7 @@ class Result(NamedTuple):
 
 def min_ess(draws):
     """The bulk and the tail ESS of the worst quantity."""
-    found = all_statistics(draws, np.zeros(len(next(iter(draws.values()))), int))
+    found = all_statistics(Quantities(draws), np.zeros(len(next(iter(draws.values()))), int))
     return np.nanmin(found.bulk_ess), np.nanmin(found.tail_ess)
 
 

@@ -3,12 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from cbsample import functionals as functionals
+    from cbsample import plots as plots
+    from cbsample.diagnostics.verdict import diagnose as diagnose
     from cbsample.discrepancy import ksd as ksd
     from cbsample.driver.mcmc import MCMC as MCMC
     from cbsample.errors import CheckpointError as CheckpointError
     from cbsample.errors import ConvergenceWarning as ConvergenceWarning
+    from cbsample.export.conversion import to_arviz as to_arviz
     from cbsample.kernels.base import get_particles as get_particles
     from cbsample.kernels.cbs import CBS as CBS
     from cbsample.kernels.ksd_mfld import KSDMFLD as KSDMFLD
@@ -25,10 +30,13 @@ _MODULES = {
     "CheckpointError": "errors",
     "ConvergenceWarning": "errors",
     "blackbox": "simulators.blackbox",
+    "diagnose": "diagnostics.verdict",
     "functionals": "functionals",
     "get_particles": "kernels.base",
     "ksd": "discrepancy",
     "minimize": "optimize.minimize",
+    "plots": "plots",
+    "to_arviz": "export.conversion",
 }
 __all__ = list(_MODULES)
 
@@ -37,7 +45,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'cbsample' has no attribute {name!r}")
     module = importlib.import_module(f"cbsample.{_MODULES[name]}")
-    return module if name == "functionals" else getattr(module, name)
+    return module if name == _MODULES[name] else getattr(module, name)
 
 
 def __dir__() -> list[str]:

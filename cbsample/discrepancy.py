@@ -16,11 +16,7 @@ from cbsample.functionals.likeness import Frame
 from cbsample.functionals.stein import Kernel, PinnedKernel, get_kernel, squared_ksd
 from cbsample.kernels.mfld import MFLD
 from cbsample.particles import PyTree
-from cbsample.targets.model import BoundModel
-from cbsample.targets.program import Program
-from cbsample.targets.target import Layout, Target
-
-_DRAWS_AT_ONCE = 256
+from cbsample.targets.target import evaluate_in_chunks
 
 
 def ksd(
@@ -58,13 +54,10 @@ def ksd(
     )
     problem = sampler.bind(args, kwargs, samples, 1)
     target = problem.target
-    if problem.model is None:
-        position = target.layout.flatten(samples, (len(jax.tree.leaves(samples)[0]),))
-    else:
-        position = _unconstrain(problem.model, samples)
+    position = problem.unconstrain(samples)
     if not len(position):
         raise ValueError("`samples` is empty. Pass at least one draw.")
-    potential, gradient = _evaluate(target, position)
+    potential, gradient = evaluate_in_chunks(target, position)
     if not np.all(np.isfinite(potential)):
         raise ValueError(
             f"Draw {np.argmin(np.isfinite(potential))} has no finite density or gradient. Pass "
@@ -84,36 +77,6 @@ def ksd(
         ensemble = jax.tree.map(itemgetter(0), mcmc.last_state.ensemble)
         frame = Frame.around(ensemble.particles, ensemble.warmup.tuning.metric)
     return float(_score(PinnedKernel.of(base_kernel, len(ones)), frame, position, gradient))
-
-
-def _unconstrain(model: BoundModel, samples: PyTree) -> Array:
-    if not hasattr(samples, "keys") or model.value_shapes.keys() - samples.keys():
-        raise ValueError(
-            f"`samples` must be a dict with the latent sites {sorted(model.value_shapes)}, as from "
-            "`mcmc.get_samples()`."
-        )
-    latent = {name: np.asarray(samples[name]) for name in model.value_shapes}
-    name, shape = next(iter(model.value_shapes.items()))
-    leading = latent[name].shape[: max(latent[name].ndim - len(shape), 0)]
-    for name, shape in model.value_shapes.items():
-        if not leading or latent[name].shape != (*leading, *shape):
-            raise ValueError(
-                f"Site '{name}' has shape {shape}, but its samples have {latent[name].shape}. Give "
-                "every site the same leading axes, for the draws."
-            )
-    layout = Layout.of(latent, len(leading))
-    rows = layout.flatten(latent, leading).reshape(-1, layout.size)
-    point = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
-    return Program.trace(lambda row: model.unconstrain(layout.unflatten(row)), point).map(rows)
-
-
-@jax.jit
-def _evaluate(target: Target, position: Array) -> tuple[Array, Array]:
-    def one(point: Array) -> tuple[Array, Array]:
-        found = target.evaluate(point[None])
-        return found.potential[0], found.gradient[0]
-
-    return jax.lax.map(one, position, batch_size=_DRAWS_AT_ONCE)
 
 
 @partial(jax.jit, static_argnums=0)

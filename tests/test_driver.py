@@ -198,8 +198,8 @@ def test_the_verdict_names_the_quantity_and_ignores_constants():
     draws["b"][2:, :, 1, 2] += 1
     problems = assess(draws, ensembles, 2000).problems
     assert len(problems) == 3
-    assert all("'b[1, 2]'" in problem for problem in problems)
-    assert "No chain has moved" in assess({"a": draws["a"]}, ensembles, 10).problems[0]
+    assert all("'b[1, 2]'" in problem.evidence and problem.site == "b" for problem in problems)
+    assert "No chain has moved" in assess({"a": draws["a"]}, ensembles, 10).problems[0].evidence
 
 
 def test_a_long_visit_to_a_tail_asks_for_more_draws_but_a_cauchy_does_not():

@@ -139,7 +139,7 @@ def test_ensembles_in_different_modes_are_reported():
     points = np.random.default_rng(0).normal(size=(2, 128, 3))
     assert compare_ensembles({"x": points, "constant": np.ones((2, 128))}) == []
     points[1, :, 2] += 2
-    assert "disagree about 'x[2]'" in compare_ensembles({"x": points})[0]
+    assert "disagree about 'x[2]'" in compare_ensembles({"x": points})[0].evidence
 
 
 def scaled(unit):

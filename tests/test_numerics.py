@@ -131,5 +131,6 @@ def test_statistics_equal_arviz(rng, length, memory, rejection):
         array_stats.rhat_nested(draws, ensembles),
         array_stats.mcse(squares, method="mean") / squares.mean(axis=(1, 2)) / 2 * ddof_factor,
         stats.kurtosis(draws, axis=(1, 2), fisher=False),
+        array_stats.mcse(draws, method="mean") / draws.std(axis=(1, 2), ddof=1),
     )
-    np.testing.assert_allclose(statistics(draws, ensembles), expected, rtol=1e-9)
+    np.testing.assert_allclose(statistics(draws, ensembles)[:7], expected, rtol=1e-9)

@@ -1,1 +1,1 @@
-"""Whether a run has converged, and what to do if not."""
+"""Whether to believe a run, and what to do if not."""

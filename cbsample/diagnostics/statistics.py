@@ -5,6 +5,7 @@ hold them equal to ArviZ's. ArviZ loops over quantities in Python, which takes l
 drawing the samples does. All arrays here are (quantity, chain, draw).
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ class Statistics(NamedTuple):
     nested_rhat: np.ndarray  # across ensembles
     sd_error: np.ndarray  # the Monte Carlo error of the sd, over the sd
     kurtosis: np.ndarray
+    mean_error: np.ndarray  # the Monte Carlo error of the mean, over the sd
+    drift: np.ndarray  # between the chains' halves, in the ranks' mean or spread
+    drift_error: np.ndarray
 
 
 def _split(draws: np.ndarray) -> np.ndarray:
@@ -53,7 +57,7 @@ def _rhat(draws: np.ndarray) -> np.ndarray:
 def _nested_rhat(draws: np.ndarray, ensemble_of_chain: np.ndarray) -> np.ndarray:
     groups = [draws[:, ensemble_of_chain == e] for e in np.unique(ensemble_of_chain)]
     if len(groups) == 1:
-        return np.ones(len(draws))
+        return np.full(len(draws), np.nan)
     means = [group.mean(axis=2) for group in groups]
     within = [
         mean.var(axis=1, ddof=1) + group.var(axis=2, ddof=1).mean(axis=1)
@@ -89,7 +93,25 @@ def _ess(draws: np.ndarray) -> np.ndarray:
     return np.where(variance[:, 0] == 0, total, ess)
 
 
-def _block_statistics(draws: np.ndarray, ensemble_of_chain: np.ndarray) -> Statistics:
+def _joint_ess(halves: np.ndarray, num_ensembles: int) -> np.ndarray:
+    """For particles that interact: the ESS that goes with the error of the ensembles' means."""
+    means = halves.reshape(len(halves), 2 * num_ensembles, -1, halves.shape[2]).mean(axis=2)
+    gain = halves.var(axis=(1, 2)) / means.var(axis=(1, 2))
+    return np.fmin(_ess(halves), gain * _ess(means))
+
+
+def _drift(*scores: np.ndarray) -> np.ndarray:
+    """The largest mean change from the first halves to the second, and its error over chains."""
+    first, second = np.split(np.mean(scores, axis=3), 2, axis=2)
+    size = np.abs(np.mean(second - first, axis=2))
+    variance = np.var(second - first, axis=2) / np.float64(first.shape[2] - 1)
+    return np.stack([size, np.sqrt(variance)])[:, size.argmax(axis=0), np.arange(size.shape[1])]
+
+
+def _block_statistics(
+    draws: np.ndarray, ensemble_of_chain: np.ndarray, interacting: bool
+) -> Statistics:
+    ess = partial(_joint_ess, num_ensembles=ensemble_of_chain[-1] + 1) if interacting else _ess
     halves = _split(draws)
     scores = _normal_scores(halves)
     folded = _normal_scores(np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
@@ -98,22 +120,30 @@ def _block_statistics(draws: np.ndarray, ensemble_of_chain: np.ndarray) -> Stati
     squares = (draws - draws.mean(axis=(1, 2), keepdims=True)) ** 2
     squares /= squares.mean(axis=(1, 2), keepdims=True)
     kurtosis = np.mean(squares**2, axis=(1, 2))
+    drift, drift_error = _drift(scores, folded)
     return Statistics(
-        bulk_ess=_ess(scores),
-        tail_ess=np.minimum(*(_ess((halves <= tail).astype(float)) for tail in tails)),
+        bulk_ess=ess(scores),
+        tail_ess=np.minimum(*(ess((halves <= tail).astype(float)) for tail in tails)),
         rhat=np.fmax(_rhat(scores), _rhat(folded)),
         nested_rhat=np.fmax(*(_nested_rhat(x, ensemble_of_half) for x in (scores, folded))),
-        sd_error=np.sqrt((kurtosis - 1) / _ess(_split(squares))) / 2,
+        sd_error=np.sqrt((kurtosis - 1) / ess(_split(squares))) / 2,
         kurtosis=kurtosis,
+        mean_error=ess(halves) ** -0.5,
+        drift=drift,
+        drift_error=drift_error,
     )
 
 
-def statistics(draws: np.ndarray, ensemble_of_chain: np.ndarray) -> Statistics:
+def statistics(
+    draws: np.ndarray, ensemble_of_chain: np.ndarray, interacting: bool = False
+) -> Statistics:
     """Each quantity's statistics. The R-hats of a constant quantity are NaN."""
     rows = max(1, _BLOCK_SIZE // draws[0].size)
     with np.errstate(all="ignore"):
         blocks = [
-            _block_statistics(np.ascontiguousarray(draws[i : i + rows], float), ensemble_of_chain)
+            _block_statistics(
+                np.ascontiguousarray(draws[i : i + rows], float), ensemble_of_chain, interacting
+            )
             for i in range(0, len(draws), rows)
         ]
     return Statistics(*map(np.concatenate, zip(*blocks, strict=True)))

@@ -16,7 +16,7 @@ from cbsample.driver.exploring import Explorer
 from cbsample.driver.progress import MAX_FITS, Progress, WarmedUp
 from cbsample.driver.run import MAX_STARTS, Collected, Run
 from cbsample.driver.settings import Settings
-from cbsample.driver.stopping import draw_ensembles, draw_exactly, draw_until_converged
+from cbsample.driver.stopping import Ending, draw_until_converged
 from cbsample.dynamics.atlas import Atlas
 from cbsample.kernels.base import EnsembleKernel, as_typed_key
 from cbsample.kernels.ensemble import Ensemble, Trouble, charge
@@ -25,6 +25,8 @@ from cbsample.methods.charted import matching
 from cbsample.particles import PyTree
 from cbsample.simulators.simulator import watching
 from cbsample.targets.starts import Start
+
+_ENSEMBLE_DRAWS = 4  # the fewest that `print_summary` and ArviZ accept
 
 
 class Job:
@@ -150,15 +152,15 @@ class Job:
                 return
             run.update(next_review=pause + pause // 3)
 
-    def sample(self) -> list[str]:
-        """Draw, and say what has not converged. Slow chains may go back to warm-up."""
-        while (problems := self._draw()) is None:
+    def sample(self) -> Ending:
+        """Draw. Slow chains may go back to warm-up."""
+        while (ending := self._draw()) is None:
             self.warm_up()
         if self.run.progress.num_fits < MAX_FITS:  # so that extending this run keeps its draws
             self.run.update(ensembles=list(self.run.ensembles), num_fits=MAX_FITS)
-        return problems
+        return ending
 
-    def _draw(self) -> list[str] | None:
+    def _draw(self) -> Ending | None:
         run, settings = self.run, self.settings
         ended = run.progress.warmed_up
         assert ended is not None
@@ -168,12 +170,12 @@ class Job:
         run.bar.unit = "draw"
         run.bar.reset()
         num_draws = settings.num_samples and settings.num_samples // run.progress.thinning
-        if self.kernel.stops_on_objective:
-            return draw_ensembles(run, num_draws, budget)
+        if self.kernel.stops_on_objective:  # more draws would not lower its error
+            num_draws = num_draws or _ENSEMBLE_DRAWS
         if num_draws is None:
             review = partial(self._explorer.review_sampling, ended.budget + run.inherited)
             return draw_until_converged(run, settings.target_ess, budget, review)
-        return draw_exactly(run, num_draws, budget)
+        return Ending(run.draw_to(num_draws, budget))
 
 
 @partial(jax.jit, static_argnums=1)

@@ -3,21 +3,45 @@
 Each step's key depends on its iteration alone, so draws do not depend on how a run is chunked.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cbsample.diagnostics import history
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import chain_fields
 from cbsample.methods.base import Method
+from cbsample.particles import when
 from cbsample.targets.target import Target
 
 MAX_CHUNK = 4096  # steps
 _BLOCK_DRAWS, _BLOCK_VALUES = 256, 2**21
+_BLOCK_SNAPSHOTS = 32
+
+
+class Tuned(NamedTuple):
+    ensemble: Ensemble
+    objectives: Array  # after each step, padded
+    snapshots: history.Snapshots  # padded
+    num_snapshots: Array
+    is_over: Array
+
+
+def _empty_block(one: Callable[[], Any], most: int, fewest: int) -> tuple[Any, int]:
+    """Room for several results of `one`, and their number."""
+    shapes = jax.eval_shape(one)
+    capacity = _BLOCK_VALUES // sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    capacity = max(fewest, min(capacity, most))
+    return jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), shapes), capacity
+
+
+def _write(block: Any, index: Array, new: Any) -> Any:
+    return jax.tree.map(lambda rows, row: rows.at[index].set(row), block, new)
 
 
 @jax.jit
@@ -29,11 +53,8 @@ def warm_up(
     num_steps: int,
     pause: int,
     budget: int,
-) -> tuple[Ensemble, Array, Array]:
-    """Take up to `num_steps`, not past the iteration `pause` or `budget` evaluations in all.
-
-    Also gives the objective after each step, padded, and says whether warm-up is over.
-    """
+) -> Tuned:
+    """Take up to `num_steps`, not past the iteration `pause` or `budget` evaluations in all."""
     first = ensemble.iteration
     last = jnp.minimum(first + num_steps, pause)
 
@@ -42,17 +63,28 @@ def warm_up(
         affordable = method.max_cost(ensemble.warmup, tuning=True) <= room
         return ensemble.is_warming_up & affordable & (ensemble.trouble < Trouble.DIVERGED)
 
-    def step(carry: tuple[Ensemble, Array]) -> tuple[Ensemble, Array]:
-        iteration = carry[0].iteration
-        ensemble = life.warm_up(jax.random.fold_in(key, iteration), method, target, carry[0])
-        return ensemble, carry[1].at[iteration - first].set(ensemble.objective)
+    def keep_snapshot(is_due: Array, tuned: Tuned) -> Tuned:
+        def write(block: history.Snapshots) -> history.Snapshots:
+            return _write(block, tuned.num_snapshots, history.snapshot(method, tuned.ensemble))
 
-    ensemble, objectives = lax.while_loop(
-        lambda carry: unfinished(carry[0]) & (carry[0].iteration < last),
-        step,
-        (ensemble, jnp.zeros(MAX_CHUNK)),
-    )
-    return ensemble, objectives, ~unfinished(ensemble)
+        snapshots = when(is_due, write, tuned.snapshots)
+        return tuned._replace(snapshots=snapshots, num_snapshots=tuned.num_snapshots + is_due)
+
+    def step(tuned: Tuned) -> Tuned:
+        iteration = tuned.ensemble.iteration
+        new = life.warm_up(jax.random.fold_in(key, iteration), method, target, tuned.ensemble)
+        objectives = tuned.objectives.at[iteration - first].set(new.objective)
+        tuned = keep_snapshot(history.is_due(iteration), tuned)
+        return tuned._replace(ensemble=new, objectives=objectives, is_over=~unfinished(new))
+
+    def goes_on(tuned: Tuned) -> Array:
+        has_room = tuned.num_snapshots < capacity - 1
+        return ~tuned.is_over & (tuned.ensemble.iteration < last) & has_room
+
+    block, capacity = _empty_block(lambda: history.snapshot(method, ensemble), _BLOCK_SNAPSHOTS, 2)
+    start = Tuned(ensemble, jnp.zeros(MAX_CHUNK), block, jnp.int32(0), ~unfinished(ensemble))
+    tuned = lax.while_loop(goes_on, step, start)
+    return keep_snapshot(tuned.is_over & ~start.is_over, tuned)
 
 
 def report(target: Target, ensemble: Ensemble, num_chains: int) -> dict[str, Any]:
@@ -80,12 +112,9 @@ def draw(
     def take_draw(index: Array, carry: tuple) -> tuple:
         ensemble = lax.fori_loop(0, thinning, step, carry[0])
         new = report(target, ensemble, num_chains)
-        return ensemble, jax.tree.map(lambda b, x: b.at[index].set(x), carry[1], new)
+        return ensemble, _write(carry[1], index, new)
 
-    shapes = jax.eval_shape(lambda: report(target, ensemble, num_chains))
-    capacity = _BLOCK_VALUES // sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    capacity = max(1, min(capacity, _BLOCK_DRAWS))
-    block = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)
+    block, capacity = _empty_block(lambda: report(target, ensemble, num_chains), _BLOCK_DRAWS, 1)
     count = jnp.minimum(num_draws, capacity)
     ensemble, block = lax.fori_loop(0, count, take_draw, (ensemble, block))
     return ensemble, block, count
@@ -93,7 +122,6 @@ def draw(
 
 check_data = jax.jit(life.check_data, static_argnames="count")
 potential = jax.jit(lambda target, position: target.evaluate(position).potential)
-constrain = jax.jit(lambda target, particles: target.constrain(particles))
 
 
 @jax.jit

@@ -12,38 +12,22 @@ import numpyro.infer
 from jax import Array
 from tqdm import tqdm
 
-from cbsample.diagnostics.convergence import describe_largest
+from cbsample.diagnostics.history import Snapshots
+from cbsample.diagnostics.report import Concern, Report
+from cbsample.driver import outcome
 from cbsample.driver.checkpoints.checkpoint import keeping
 from cbsample.driver.job import Job
 from cbsample.driver.run import Collected, OutOfTime
 from cbsample.driver.settings import Settings
+from cbsample.driver.stopping import Ending
 from cbsample.errors import ConvergenceWarning
-from cbsample.functionals.objective import Objective
 from cbsample.kernels.base import EnsembleKernel, get_particles
-from cbsample.kernels.ensemble import Trouble
-from cbsample.kernels.state import CHAIN_FIELDS, MESSAGES, EnsembleState
-from cbsample.methods.charted import Charted
-from cbsample.methods.minibatch import MinibatchLangevin
+from cbsample.kernels.state import CHAIN_FIELDS, EnsembleState
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import Failure
 from cbsample.targets.plates import indexable
 from cbsample.targets.subsampled import SubsampledTarget
 
-_NEVER_SETTLED = (
-    "Warm-up ended before the ensembles had settled. Raise `max_evaluations` or set a longer "
-    "`num_warmup`. If that fails, the posterior may have several modes, a funnel, or no finite "
-    "mass: check the priors, or try a non-centred parameterization."
-)
-_BATCHES_TOO_NOISY = (
-    "The batches may be too noisy for this model. Raise `subsample_size`, or use all the rows at "
-    "each step with `MFLD(model, adjust=True)`."
-)
-_STILL_FALLING = (
-    "Warm-up ended before the objective was level: see `objective_trace`. Raise `num_warmup` or "
-    "`max_evaluations`. If that fails, check that the functional has a minimum, or give it a "
-    "stronger `regularizer`."
-)
-_SHORT_WARMUP = "Warm-up stopped short of `num_warmup`. Raise `max_evaluations`."
 _ONE_RUN = (
     "A checkpoint covers one whole run, with its warm-up. Call `run` alone, without `warmup` or "
     "`post_warmup_state`, or leave `checkpoint` out."
@@ -78,7 +62,7 @@ class MCMC(numpyro.infer.MCMC):
     :param progress_bar: whether to show one.
 
     After a run, `num_warmup`, `num_samples`, `num_chains` and `thinning` show what was used,
-    `num_evaluations` the cost with warm-up included, and `problems` what has not converged.
+    `num_evaluations` the cost with warm-up included, and `problems` what is wrong.
     `objective_trace` has the first ensemble's objective after each step of tuning.
     `failures` has the calls of black boxes that failed, and `num_failures` counts them.
     Assigning to any option's attribute sets it for later runs.
@@ -124,7 +108,8 @@ class MCMC(numpyro.infer.MCMC):
         )
         self.__dict__.update(vars(settings), _settings=settings)
         self.num_evaluations = 0
-        self.problems: list[str] = []
+        self._report: Report | None = None
+        self._history: tuple[Snapshots, ...] = ()
         self.objective_trace = np.zeros(0)
         self.failures: list[Failure] = []
         self.num_failures = 0
@@ -134,6 +119,11 @@ class MCMC(numpyro.infer.MCMC):
         if "_settings" in self.__dict__ and name in vars(self._settings):
             self._settings: Settings = dataclasses.replace(self._settings, **{name: value})
         super().__setattr__(name, value)
+
+    @property
+    def problems(self) -> list[Concern]:
+        """What is wrong with the last run. `cbsample.diagnose` adds any bias."""
+        return [] if self._report is None else self._report.problems
 
     def get_particles(self) -> PyTree:
         """The first ensemble's final particles, constrained: `{site: (num_particles, ...)}`."""
@@ -173,23 +163,23 @@ class MCMC(numpyro.infer.MCMC):
         **kwargs: Any,
     ) -> None:
         """Sample. `init_params` is one unconstrained point, or one for each of `num_chains`."""
-        stored, problems = self._warmup_state, []
+        stored, ending, stopped_by = self._warmup_state, Ending(), None
         if stored is not None and self._settings.checkpoint is not None:
             raise ValueError(_ONE_RUN)
         with self._job(rng_key, (args, kwargs), extra_fields, init_params, stored, True) as job:
             try:
                 with job.watching():
                     job.warm_up()
-                    problems = job.sample()
+                    ending = job.sample()
             except OutOfTime:
-                problems = [self._describe_stop("`max_seconds`", job)]
+                stopped_by = "`max_seconds`"
             except KeyboardInterrupt:
                 if not job.run.reported.num_draws:
                     raise
-                problems = [self._describe_stop("Ctrl-C", job)]
-        self.problems = self._describe_trouble(job, problems)
+                stopped_by = "Ctrl-C"
+        self._report = outcome.report(self, job, ending, stopped_by)
         if self.problems:
-            lines = ["The run has not converged. Its draws are kept.", *self.problems]
+            lines = ["The run has not converged. Its draws are kept.", *map(str, self.problems)]
             warnings.warn("\n- ".join(lines), ConvergenceWarning, stacklevel=2)
 
     @contextmanager
@@ -226,42 +216,18 @@ class MCMC(numpyro.infer.MCMC):
         self.num_evaluations = run.num_evaluations + sum(batch.cost for batch in progress.paid)
         self.failures, self.num_failures = run.failures.kept, run.failures.count
         used = {"num_chains": len(run.ensemble_of_chain), "num_ensembles": len(run.ensembles)}
+        self._history = (*(self._history if run.inherited else ()), *progress.history)
         if not run.inherited:
             self.objective_trace = progress.objectives
             used["num_warmup"] = max((progress.warmed_up or run).iterations)
         if samples:
             self._states, self._states_flat = run.draws(), None
-            self.problems = ["The run ended with an error."]  # unless it goes on to say otherwise
+            self._report = outcome.ERROR  # unless it goes on to say otherwise
             used |= {
                 "thinning": run.reported.thinning,
                 "num_samples": run.reported.num_draws * run.reported.thinning,
             }
         self.__dict__.update(used)
-
-    def _describe_stop(self, cause: str, job: Job) -> str:
-        count = job.run.reported.num_draws
-        when = f"after {count} draws a chain" if count else "in warm-up, so there are no draws"
-        remedy = "Run it again to go on from the checkpoint."
-        if self._settings.checkpoint is None:
-            remedy = "Set `mcmc.post_warmup_state = mcmc.last_state` for a run that starts here."
-        return f"{cause} stopped the run {when}. {remedy}"
-
-    def _describe_trouble(self, job: Job, problems: list[str]) -> list[str]:
-        run, messages = job.run, dict(MESSAGES)
-        if isinstance(run.target, Objective):
-            messages[Trouble.UNSETTLED] = _STILL_FALLING
-        elif job.settings.num_warmup is None and Trouble.UNSETTLED in run.trouble:
-            messages[Trouble.UNSETTLED] = f"{_NEVER_SETTLED} {describe_largest(run.draws()['z'])}"
-        elif problems and run.progress.num_draws and isinstance(run.method, Charted):
-            # A map can follow a site that runs away, and so let its ensemble settle.
-            problems = [describe_largest(run.draws()["z"]), *problems]
-        if self.failures:
-            messages[Trouble.FAILURES] += f" {self.failures[-1]}"
-        if job.is_short_of_warmup:
-            problems = [_SHORT_WARMUP, *problems]
-        if isinstance(run.method, MinibatchLangevin) and (run.trouble or problems):
-            problems = [*problems, _BATCHES_TOO_NOISY]
-        return [messages[kind] for kind in run.trouble] + problems
 
 
 def _collected(kernel: EnsembleKernel, extra_fields: tuple[str, ...]) -> Collected:

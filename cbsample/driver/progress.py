@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cbsample.diagnostics.history import Snapshots
 from cbsample.exploration.oracle import Paid
 from cbsample.kernels.ensemble import Ensemble, Trouble
 
@@ -53,6 +54,7 @@ class Progress(NamedTuple):
     misfit: float = 1.0  # of the map in use
     next_review: int = FIRST_REVIEW
     paid: tuple[Paid, ...] = ()  # by the look or the fit that is under way
+    history: tuple[Snapshots, ...] = ()  # of warm-up; it only grows
 
     def draws_from(self, first: int) -> Block:
         """It joins only the blocks that it needs."""

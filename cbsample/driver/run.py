@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from cbsample.diagnostics.history import Snapshots
 from cbsample.driver import loops
 from cbsample.driver.pace import chunk_lengths, for_each
 from cbsample.driver.progress import Block, Progress, join
 from cbsample.errors import ConvergenceWarning
 from cbsample.kernels.ensemble import Ensemble, Trouble, succeed
-from cbsample.kernels.state import MESSAGES, EnsembleState, chain_fields, raise_if_fatal
+from cbsample.kernels.state import EnsembleState, chain_fields, describe, raise_if_fatal
 from cbsample.methods.base import Method
 from cbsample.methods.charted import matching
-from cbsample.particles import PyTree
 from cbsample.simulators.failures import FailureLog
 from cbsample.simulators.simulator import watching
 from cbsample.targets.target import Target
@@ -117,7 +117,7 @@ class Run:
         self.after_chunk()
         if Trouble.NOISY in trouble and not self._has_told_of_noise:  # the end may be days away
             self._has_told_of_noise = True
-            warnings.warn(MESSAGES[Trouble.NOISY], ConvergenceWarning, stacklevel=1)
+            warnings.warn(describe(Trouble.NOISY), ConvergenceWarning, stacklevel=1)
 
     def _raise_if_out_of_service(self, ensemble: Ensemble) -> None:
         """An outage would spend the budget on steps that cannot move, and store them as draws."""
@@ -170,11 +170,14 @@ class Run:
         """
         share = min(budget, UNLIMITED) // len(self.ensembles)
         for length in chunk_lengths(self.target.simulators) if self.is_warming_up else ():
-            ensembles, objectives, finished = zip(
-                *self._each(loops.warm_up, length, pause, share), strict=True
-            )
+            tuned = self._each(loops.warm_up, length, pause, share)
+            ensembles, objectives, *_, finished = zip(*tuned, strict=True)
             new = np.asarray(objectives[0])[: int(ensembles[0].iteration) - self.iterations[0]]
-            self.commit(list(ensembles), objectives=np.append(self.progress.objectives, new))
+            self.commit(
+                list(ensembles),
+                objectives=np.append(self.progress.objectives, new),
+                history=(*self.progress.history, *_snapshots(tuned)),
+            )
             self.bar.update(max(self.iterations) - self.bar.n)
             if all(done or n >= pause for done, n in zip(finished, self.iterations, strict=True)):
                 return all(finished)
@@ -266,11 +269,6 @@ class Run:
         """Slow draws are better than none, should the run stop before it has new ones."""
         return self.superseded if self.superseded and not self.progress.num_draws else self.progress
 
-    def final_particles(self) -> PyTree:
-        """Every particle of every ensemble, constrained: (ensemble, particle, ...)."""
-        each = [loops.constrain(self.target, ensemble.particles) for ensemble in self.ensembles]
-        return jax.tree.map(lambda *parts: np.stack(parts), *each)
-
     def state(self, rng_key: Array) -> EnsembleState:
         """The state in NumPyro's form: all chains on one axis, and the ensembles stacked."""
         ensembles = jax.tree.map(np.asarray, self.ensembles)
@@ -284,6 +282,12 @@ class Run:
             rng_key=rng_key,
             ensemble=jax.tree.map(lambda *parts: np.stack(parts), *ensembles),
         )
+
+
+def _snapshots(each: list[loops.Tuned]) -> Iterator[Snapshots]:
+    for number, tuned in enumerate(each):
+        if count := int(tuned.num_snapshots):
+            yield tuned.snapshots.take(np.arange(count))._replace(ensemble=np.full(count, number))
 
 
 def _trouble(ensembles: list[Ensemble]) -> Trouble:

@@ -1,43 +1,32 @@
-"""How long to draw. Each function returns what has not converged, with its remedy."""
+"""How long to draw. The rule is `assess`, which also gives `diagnose` its findings."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from cbsample.diagnostics.convergence import assess, compare_ensembles
+from cbsample.diagnostics.convergence import Assessment, assess
 from cbsample.driver.progress import Plan
 from cbsample.driver.run import Run
 
 # The first draws for each effective one, and the least and most by which a look extends the run.
 _BOLD_LOOKS, _FRUGAL_LOOKS = (1.6, 1.15, 2.5), (1.2, 1.1, 1.3)
 _FEWEST_DRAWS = 32
-_ENSEMBLE_DRAWS = 4  # the fewest that `print_summary` and ArviZ accept
 _MAX_SD_EXTENSION = 3
 _MAX_DRAWS_PER_ESS = 32
 _MAX_DRAW_BYTES = 2**30
-_OUT_OF_BUDGET = "The budget of evaluations ended first. Raise `max_evaluations`."
 
 
-def draw_exactly(run: Run, num_draws: int, budget: int) -> list[str]:
-    complete = run.draw_to(num_draws, budget)
-    problems = assess(run.draws()["z"], run.ensemble_of_chain, target_ess=0).problems
-    if not complete:
-        return [*problems, _OUT_OF_BUDGET]
-    return problems and [*problems, "Raise `num_samples`, or leave it out."]
-
-
-def draw_ensembles(run: Run, num_draws: int | None, budget: int) -> list[str]:
-    """For methods whose warm-up ends on the objective. More draws would not lower their error."""
-    complete = run.draw_to(num_draws or _ENSEMBLE_DRAWS, budget)
-    problems = compare_ensembles(run.final_particles())
-    return problems if complete else [*problems, _OUT_OF_BUDGET]
+class Ending(NamedTuple):
+    within_budget: bool = True
+    assessment: Assessment | None = None  # of all the draws
 
 
 def draw_until_converged(
     run: Run, target_ess: int, budget: int, starts_again: Callable[[float], bool]
-) -> list[str] | None:
+) -> Ending | None:
     """None if the run `starts_again`, on being told how many more evaluations it would need."""
     assert run.progress.warmed_up is not None
     warmup_cost = run.progress.warmed_up.num_evaluations
@@ -51,16 +40,16 @@ def draw_until_converged(
         _, wanted, last_step = run.progress.plan
         complete = run.draw_to(wanted, budget)
         draws = run.draws()["z"]
-        found = assess(draws, run.ensemble_of_chain, target_ess)
+        found = assess(draws, run.ensemble_of_chain, target_ess, run.method.couples_chains)
         run.bar.set_postfix_str(f"ESS {found.min_ess:.0f}/{target_ess}", refresh=False)
         if not complete:
-            return found.problems and [*found.problems, _OUT_OF_BUDGET]
+            return Ending(not found.problems, found)
         shortfall = found.shortfall
         if not found.problems:
             steps = run.progress.num_draws * run.progress.thinning
             last_step = last_step or _MAX_SD_EXTENSION * steps
             if found.sd_shortfall <= 1 or steps >= last_step:
-                return []
+                return Ending(True, found)
             # One visit's weight falls as 1/draws, so its error falls faster than usual.
             shortfall = min(found.sd_shortfall**0.5, last_step / steps)
         if starts_again((run.num_evaluations - warmup_cost) * (shortfall - 1)):

@@ -25,7 +25,7 @@ from cbsample.exploration.oracle import Oracle
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.scouting import scout_for_any_chain
-from cbsample.kernels.state import EnsembleState, announce, chain_fields
+from cbsample.kernels.state import USUAL_FIELDS, EnsembleState, announce, chain_fields
 from cbsample.methods.base import Method
 from cbsample.methods.charted import matching
 from cbsample.particles import PyTree, when
@@ -77,6 +77,15 @@ class EnsembleKernel(MCMCKernel):
     def _sources(self) -> dict[str, Any]:
         return {"model": self.model, "potential_fn": self.potential_fn}
 
+    @property
+    def options(self) -> dict[str, int | float | str]:
+        """Those that are plain values."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, int | float | str) and not name.startswith("_")
+        }
+
     @abstractmethod
     def method(self, target: Target) -> Method: ...
 
@@ -97,6 +106,10 @@ class EnsembleKernel(MCMCKernel):
     @property
     def sample_field(self) -> str:
         return "z"
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:
+        return ("z", *USUAL_FIELDS)
 
     def get_diagnostics_str(self, state: EnsembleState) -> str:
         return "" if np.all(np.asarray(state.settled)) else "not settled"

@@ -155,7 +155,9 @@ class MFLD(EnsembleKernel):
 
     @property
     def default_fields(self) -> tuple[str, ...]:
-        return ("z", "diverging") if self.functional is None else ("z", "objective")
+        if self.functional is not None:
+            return ("z", "objective")
+        return (*super().default_fields, "diverging")
 
     @property
     def stops_on_objective(self) -> bool:

@@ -22,6 +22,7 @@ class Method(ABC):
     # Whether all particles must go on moving after warm-up, or only the reported ones.
     interacting: ClassVar[bool] = False
     is_exact: ClassVar[bool] = True
+    couples_chains: ClassVar[bool] = False  # after warm-up, so that their errors are correlated
 
     @abstractmethod
     def default_num_particles(self, dimension: int) -> int: ...
@@ -67,6 +68,10 @@ class Method(ABC):
 
     def has_diverged(self, info: StepInfo, warmup: Any) -> Array:
         return jnp.array(False)
+
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        """For the history of warm-up. It is NaN in a phase that has none."""
+        return jnp.array(jnp.nan)
 
     def objective(self, particles: Particles, warmup: Any) -> Array:
         return jnp.mean(particles.potential)

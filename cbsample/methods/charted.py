@@ -39,6 +39,9 @@ class Charted(Method):
     def patience(self, dimension: int) -> int:
         return self.inner.patience(dimension)
 
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return self.inner.step_size(particles, warmup.inner, iteration)
+
     def max_cost(self, warmup: ChartedState, tuning: bool) -> Array:
         return self.inner.max_cost(warmup.inner, tuning) + isinstance(warmup.atlas, Modes)
 

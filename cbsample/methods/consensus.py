@@ -34,6 +34,9 @@ class AdjustedConsensus(Method):
     def log_volume(self, warmup: Any) -> Array:
         return jnp.sum(jnp.log(jnp.diag(warmup.settling.proposal.consensus.factor)))
 
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return jnp.where(warmup.search.arrived, warmup.settling.proposal.innovation, jnp.nan)
+
     def scouting_budget(self, dimension: int) -> int:
         return 900 + 170 * dimension + 6 * dimension**2
 
@@ -84,6 +87,7 @@ class UnadjustedConsensus(Method):
 
     interacting = True
     is_exact = False
+    couples_chains = True
 
     def default_num_particles(self, dimension: int) -> int:
         # A finite ensemble's covariance shrinks by a multiple of d/N.

@@ -1,6 +1,7 @@
 """Kinetic Langevin dynamics with a Metropolis test: the exact `MFLD`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax import Array
@@ -29,6 +30,9 @@ class KineticLangevin(Method):
 
     def log_volume(self, warmup: KineticWarmup) -> Array:
         return warmup.tuning.metric.log_determinant()
+
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return warmup.tuning.step_size
 
     def max_cost(self, warmup: KineticWarmup, tuning: bool) -> Array:
         return warmup.tuning.num_steps() if tuning else langevin.max_kinetic_cost(warmup.tuning)

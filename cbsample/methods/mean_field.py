@@ -1,7 +1,7 @@
 """A functional, minimised by unadjusted kinetic steps that choose their own size and friction."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,9 @@ class MeanFieldLangevin(Method):
 
     def max_cost(self, warmup: MeanFieldState, tuning: bool) -> Array:
         return jnp.int32(self.estimator.cost + 1)
+
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return self._tuning(particles, warmup).step_size
 
     def has_diverged(self, info: StepInfo, warmup: MeanFieldState) -> Array:
         return warmup.failures > _MAX_FAILURES

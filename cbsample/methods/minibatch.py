@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,9 @@ class MinibatchLangevin(Method):
     def max_cost(self, warmup: MinibatchState, tuning: bool) -> Array:
         on_batches = self.estimator.cost * warmup.pace.num_steps + 3
         return jnp.where(tuning & ~warmup.growing, warmup.exact.tuning.num_steps(), on_batches)
+
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return warmup.pace.step_size
 
     def anchor(self, warmup: MinibatchState) -> Particles:
         return warmup.anchor.particles

@@ -42,6 +42,9 @@ class OverdampedLangevin(Method):
     def max_cost(self, warmup: OverdampedState, tuning: bool) -> Array:
         return jnp.int32(self.estimator.cost)
 
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return self.schedule(iteration)
+
     def has_diverged(self, info: StepInfo, warmup: OverdampedState) -> Array:
         return jnp.mean(info.diverging) > 0.75
 

@@ -69,6 +69,10 @@ class SteinLangevin(Method):
     def log_volume(self, warmup: SteinState) -> Array:
         return self.exact.log_volume(warmup.exact)
 
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        exact = self.exact.step_size(particles, warmup.exact, iteration)
+        return jnp.where(warmup.surveyed, jnp.nan, exact)
+
     def scouting_budget(self, dimension: int) -> int:
         return 10 * self.exact.scouting_budget(dimension)
 

@@ -47,6 +47,9 @@ class SurrogateConsensus(AdjustedConsensus):
     def log_volume(self, warmup: SurrogateState) -> Array:
         return super().log_volume(warmup.tuning)
 
+    def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
+        return super().step_size(particles, warmup.tuning, iteration)
+
     def scouting_budget(self, dimension: int) -> int:
         return 350 + 50 * dimension
 

@@ -1,8 +1,10 @@
 """`cbsample.blackbox`: a NumPy function that a model can call."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -16,6 +18,8 @@ from cbsample.simulators.local import LocalPool
 from cbsample.simulators.pools import ExecutorPool, Pool, ThreadPool
 from cbsample.simulators.primitive import Signature, simulate_p
 from cbsample.simulators.simulator import Simulator
+
+_recorded: ContextVar[list | None] = ContextVar("recorded", default=None)
 
 
 def blackbox(
@@ -115,6 +119,27 @@ def _is_operand(leaf: Any) -> bool:
     return False
 
 
+@contextmanager
+def recording() -> Iterator[list[tuple[Callable, tuple, dict[str, Any]]]]:
+    """A model that is traced here only lists its calls, and gets ones for their results."""
+    calls: list = []
+    token = _recorded.set(calls)
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
+
+
+def _recorder(simulator: Simulator, calls: list) -> Simulator:
+    ones = simulator.output_tree.unflatten([np.ones(shape) for shape in simulator.shapes])
+
+    def record(*args: Any, **kwargs: Any) -> PyTree:
+        calls.append((simulator.function, args, kwargs))
+        return ones
+
+    return Simulator(record, jax.eval_shape(lambda: ones), False, None)
+
+
 class BlackBox:
     """What `blackbox` returns. Its counts cover all the calls since it was made."""
 
@@ -128,9 +153,9 @@ class BlackBox:
         operands = [jnp.asarray(leaf) for leaf in leaves if _is_operand(leaf)]
         constants = tuple(None if _is_operand(leaf) else leaf for leaf in leaves)
         signature = Signature(tree, constants, jnp.result_type(float))
-        *outputs, _ = simulate_p.bind(
-            np.True_, *operands, simulator=self._simulator, signature=signature
-        )
+        calls = _recorded.get()
+        simulator = self._simulator if calls is None else _recorder(self._simulator, calls)
+        *outputs, _ = simulate_p.bind(np.True_, *operands, simulator=simulator, signature=signature)
         return self._simulator.output_tree.unflatten(outputs)
 
     @property

@@ -23,12 +23,12 @@ from cbsample.targets.rows import Rows
 from cbsample.targets.target import Layout
 
 
-def _is_latent(site: Site) -> bool:
+def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
 def _is_continuous_latent(site: Site) -> bool:
-    return _is_latent(site) and not site["fn"].support.is_discrete
+    return is_latent(site) and not site["fn"].support.is_discrete
 
 
 def _placeholder(site: Site) -> Array | None:
@@ -64,7 +64,7 @@ def _is_interval(support: Any) -> bool:
 
 def _check_supported(site: Site) -> None:
     name = site["name"]
-    if not _is_latent(site) or _is_continuous_latent(site):
+    if not is_latent(site) or _is_continuous_latent(site):
         return
     if not site["fn"].has_enumerate_support or site["infer"].get("enumerate") == "sequential":
         raise ValueError(
@@ -132,7 +132,7 @@ class BoundModel:
                     self.improper.add(name)
                 if _is_interval(site["fn"].support):
                     self.bounded.add(name)
-            elif _is_latent(site):
+            elif is_latent(site):
                 self._enumerates = True
             elif site["type"] == "deterministic":
                 self._deterministic.append(name)
@@ -271,14 +271,14 @@ class BoundModel:
         @jax.jit
         def check(position: Array) -> OrderedDict[str, tuple]:
             values = self._replay(self.layout.unflatten(position))
-            trace = self._trace(lambda site: values.get(site["name"]) if _is_latent(site) else None)
+            trace = self._trace(lambda site: values.get(site["name"]) if is_latent(site) else None)
             samples = [site for site in trace.values() if site["type"] == "sample"]
             return OrderedDict((site["name"], _site_checks(site)) for site in samples)
 
         for name, checks in check(position).items():
             finite_value, in_support, finite_density = checks
-            is_latent = name in self.latent_shapes
-            if is_latent and not finite_value:
+            is_sampled = name in self.latent_shapes
+            if is_sampled and not finite_value:
                 return f"The start of site '{name}' is outside its support. Start it inside."
             if finite_density:
                 continue
@@ -287,7 +287,7 @@ class BoundModel:
                     f"The data of site '{name}' contain NaN or infinite values. Drop those rows, "
                     "or replace them and leave them out with `numpyro.handlers.mask`."
                 )
-            if not (is_latent or in_support):
+            if not (is_sampled or in_support):
                 return (
                     f"The data of site '{name}' lie outside the support of its distribution. Check "
                     "the data, or if the support depends on a latent site, start where it covers "

@@ -33,6 +33,27 @@ def layout_of(point: PyTree, batch_ndim: int, source: str) -> Layout:
     return layout
 
 
+def _unconstrain(model: BoundModel, samples: PyTree) -> Array:
+    if not hasattr(samples, "keys") or model.value_shapes.keys() - samples.keys():
+        raise ValueError(
+            f"`samples` must be a dict with the latent sites {sorted(model.value_shapes)}, as from "
+            "`mcmc.get_samples()`."
+        )
+    latent = {name: np.asarray(samples[name]) for name in model.value_shapes}
+    name, shape = next(iter(model.value_shapes.items()))
+    leading = latent[name].shape[: max(latent[name].ndim - len(shape), 0)]
+    for name, shape in model.value_shapes.items():
+        if not leading or latent[name].shape != (*leading, *shape):
+            raise ValueError(
+                f"Site '{name}' has shape {shape}, but its samples have {latent[name].shape}. Give "
+                "every site the same leading axes, for the draws."
+            )
+    layout = Layout.of(latent, len(leading))
+    rows = layout.flatten(latent, leading).reshape(-1, layout.size)
+    point = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+    return Program.trace(lambda row: model.unconstrain(layout.unflatten(row)), point).map(rows)
+
+
 def _plausible_start(
     target: SimulatedTarget, usual: Callable, from_prior: Callable, key: Array
 ) -> Array:
@@ -68,6 +89,12 @@ class Problem:
                     where = jax.tree_util.keystr(path)
                     raise ValueError(f"{name}{where} contains NaN or infinity. Give finite values.")
         return layout.flatten(values, batch_shape).reshape(-1, layout.size)
+
+    def unconstrain(self, samples: PyTree) -> Array:
+        """Draws as flat rows. Without a model, they have one leading axis."""
+        if self.model is not None:
+            return _unconstrain(self.model, samples)
+        return self.target.layout.flatten(samples, (len(jax.tree.leaves(samples)[0]),))
 
     def start_from(self, strategy: Callable) -> Start:
         model = self.model

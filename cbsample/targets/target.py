@@ -23,6 +23,7 @@ Density = Callable[[PyTree], tuple[Array, PyTree]]
 
 # Stock MCMC takes a checksum at each step, which with batches must not cost O(rows).
 CHECKED_VALUES = 4096
+_POINTS_AT_ONCE = 256
 _NOT_DIFFERENTIABLE = (
     "JAX cannot differentiate the model. Use `CBS`, which needs no gradient, or for a "
     "`while_loop` pass `forward_mode_differentiation=True`."
@@ -163,3 +164,14 @@ class Target:
         if self.carries_sites:
             return particles.sites
         return self.program.map(particles.position).sites
+
+
+@jax.jit
+def evaluate_in_chunks(target: Target, position: Array) -> tuple[Array, Array]:
+    """The potential and the gradient at any number of points."""
+
+    def one(point: Array) -> tuple[Array, Array]:
+        found = target.evaluate(point[None])
+        return found.potential[0], found.gradient[0]
+
+    return jax.lax.map(one, position, batch_size=_POINTS_AT_ONCE)

@@ -9,17 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from cbsample.diagnostics import history
 from cbsample.driver import loops
 from cbsample.driver.checkpoints.identity import describe_difference, identify, named
 from cbsample.driver.checkpoints.store import Record, Store
 from cbsample.driver.job import Job
-from cbsample.driver.progress import Plan, Progress, WarmedUp, count_draws
+from cbsample.driver.progress import Block, Plan, Progress, WarmedUp, count_draws
 from cbsample.dynamics.atlas import Atlas, Modes, Straightened
 from cbsample.dynamics.transport import Transport
 from cbsample.errors import CheckpointError
 from cbsample.exploration.oracle import Paid
 from cbsample.functionals.objective import Objective
 from cbsample.kernels.ensemble import rounding
+from cbsample.kernels.state import USUAL_FIELDS
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import Failure, FailureLog
 from cbsample.simulators.simulator import watching
@@ -89,7 +91,7 @@ class Checkpoint:
             for index in range(self._job.num_ensembles)
         ]
         empty = run.no_draws(template)
-        blocks = tuple(self._fill(empty, record.arrays, 2, 2) for record in store.read("draws"))
+        blocks = tuple(self._fill_draws(empty, record.arrays) for record in store.read("draws"))
         if sum(map(count_draws, blocks)) != info["num_draws"]:
             raise store.damage("some of its draws are missing")
         for record in store.read("failures"):
@@ -104,6 +106,7 @@ class Checkpoint:
             blocks=blocks,
             plan=Plan(**info["plan"]),
             paid=tuple(Paid(**record.arrays, cost=record.info) for record in store.read("paid")),
+            history=tuple(history.Snapshots(**record.arrays) for record in store.read("history")),
             **{name: info[name] for name in _COUNTERS if name in info},
         )
 
@@ -122,6 +125,12 @@ class Checkpoint:
             if name not in arrays or arrays[name].shape[skip_stored:] != leaf.shape[skip:]:
                 raise self._store.refusal(f"is of another model or kernel: it lacks '{name}'")
         return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in leaves])
+
+    def _fill_draws(self, empty: Block, arrays: dict[str, np.ndarray]) -> Block:
+        """The format does not require the usual fields."""
+        shape = next(iter(arrays.values())).shape[:2]
+        unknown = np.full(shape, np.nan, jax.dtypes.canonicalize_dtype(float))
+        return self._fill(empty, dict.fromkeys(USUAL_FIELDS, unknown) | arrays, 2, 2)
 
     def _probe(self) -> Record:
         """Two particles and their potentials. A functional needs all the particles."""
@@ -167,6 +176,8 @@ class Checkpoint:
             cleared.append("draws")
         if progress.num_draws > first:
             added["draws"] = Record(None, named(progress.draws_from(first)))
+        if snapshots := progress.history[len(saved.history) if saved else 0 :]:
+            added["history"] = Record(None, history.join(snapshots)._asdict())
         same_stage = saved and saved.paid and progress.paid and saved.paid[0] is progress.paid[0]
         kept = len(saved.paid) if saved and same_stage else 0
         if not kept:

@@ -10,6 +10,7 @@ import numpy as np
 import numpyro
 
 from cbsample.driver.job import Job
+from cbsample.kernels.state import USUAL_FIELDS
 from cbsample.particles import PyTree
 from cbsample.targets.blocks import is_key
 
@@ -42,23 +43,19 @@ def identify(job: Job) -> dict[str, Any]:
     """Plain JSON, under names that complete "it has other ..."."""
     kernel, settings, run = job.kernel, job.settings, job.run
     layout = run.target.layout
-    options = {
-        name: value
-        for name, value in vars(kernel).items()
-        if isinstance(value, int | float | str) and not name.startswith("_")
-    }
     sites = named(layout.unflatten(np.empty(layout.size)))
+    extra = [name for name in run.collected.fields if name not in USUAL_FIELDS]
     return {
         "sites": {name: list(leaf.shape) for name, leaf in sites.items()},
         "settings": {
             "kernel": type(kernel).__name__,
-            **options,
+            **kernel.options,
             "num_particles": kernel.num_particles,
             "num_warmup": settings.num_warmup,
             "num_chains": settings.num_chains,
             "num_ensembles": job.num_ensembles,
             "thinning": settings.thinning,
-            "extra_fields": [*run.collected.fields, *(f"~z.{n}" for n in run.collected.dropped)],
+            "extra_fields": [*extra, *(f"~z.{name}" for name in run.collected.dropped)],
             "rng_key": jax.random.key_data(job.rng_key).tolist(),
             "precision": str(jax.dtypes.canonicalize_dtype(float)),
         },
