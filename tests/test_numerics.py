@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
 
-from cbsample.adaptation import metric_fit
+from cbsample.adaptation import metric_fit, search
 from cbsample.diagnostics.statistics import statistics
 from cbsample.dynamics import consensus, langevin
 from cbsample.dynamics.metric import DenseMetric, LowRankMetric
@@ -134,3 +134,18 @@ def test_statistics_equal_arviz(rng, length, memory, rejection):
         array_stats.mcse(draws, method="mean") / draws.std(axis=(1, 2), ddof=1),
     )
     np.testing.assert_allclose(statistics(draws, ensembles)[:7], expected, rtol=1e-9)
+
+
+def test_the_search_finds_a_precise_covariance_in_many_dimensions():
+    def evaluate(position):
+        return Particles(position, jnp.sum((position / scales) ** 2, axis=1) / 2)
+
+    def step(state, key):
+        return search.step(key, evaluate, *state)[:2], None
+
+    scales, start = np.logspace(-1, 1, 40), np.random.default_rng(0).uniform(-2, 2, (320, 40))
+    state = evaluate(jnp.asarray(start)), search.init(evaluate(jnp.asarray(start)))
+    found = jax.lax.scan(step, state, jax.random.split(jax.random.key(0), 250))[0][1]
+    variances = np.linalg.svd(found.factor / scales[:, None], compute_uv=False) ** 2
+    # Better than the covariance of 3,200 exact draws, whose squared error is d(d + 1)/n.
+    assert np.sum((variances - 1) ** 2) < 40 * 41 / 3200

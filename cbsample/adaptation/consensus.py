@@ -137,8 +137,8 @@ def learn(
     return when(fit.window.is_full, lambda both: _close_window(*both, leniency), (moved, fit))
 
 
-def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Array]:
-    """The proposal that fits the moments, and the squared size of the change."""
+def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Array, Array]:
+    """The proposal that fits the moments, and the squared sizes of the change and of its error."""
     mean, second, fourth = moments
     dimension = mean.size
     identity = jnp.eye(dimension)
@@ -155,7 +155,10 @@ def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Arr
         consensus=Consensus(old.consensus.colour(mean), factor),
         degrees_of_freedom=_even_freedom(freedom, dimension),
     )
-    return select(jnp.all(jnp.isfinite(factor)), new, old), change + 2 * jnp.sum(mean**2)
+    error = noise
+    if dimension > search.FEW_DIMENSIONS:  # the search is then precise, so the old fit counts too
+        error = jnp.minimum(trust**2 * noise + (1 - trust) ** 2 * jnp.abs(change - noise), noise)
+    return select(jnp.all(jnp.isfinite(factor)), new, old), change + 2 * jnp.sum(mean**2), error
 
 
 def _close_window(
@@ -166,14 +169,14 @@ def _close_window(
     # The expected squared error of the whitened covariance, from its effective sample size.
     noise = dimension * (dimension + 1) * jnp.mean(summary.memory) / num_particles
     means = Moments(*(total / (num_particles * fit.window.steps) for total in fit.moments))
-    proposal, change = _refit(fit.proposal, means, noise)
+    proposal, change, error = _refit(fit.proposal, means, noise)
     heavy = jnp.median(dynamics.log_weights(proposal, particles)) + _HEAVY_LOG_WEIGHT
 
     stray = window.find_strays(fit.window, particles)
     particles = replace_strays(particles, stray)
     # The error shows up as rejections, so it is worth pooling until it is small, if that is cheap.
     at_longest = fit.window.length == _LONGEST_WINDOW
-    precise = (noise < leniency * (0.12 + dimension / 100)) | at_longest
+    precise = (error < leniency * (0.12 + dimension / 100)) | at_longest
     settled = window.has_settled(fit.window, summary) & ~jnp.any(stray) & precise
     settled &= (change < 0.3 + 6 * noise) | at_longest
     length = window.next_length(fit.window, _LONGEST_WINDOW)

@@ -22,6 +22,8 @@ _MOMENTUM = 0.75
 _LARGEST_LOG_CHANGE = 1.5
 _STEADY_TIME = 3.0
 _TRAVEL_GROWTH = 0.2
+FEW_DIMENSIONS = 16
+_STABLE_BETA = 1.5  # times N/d²
 
 
 class Landmarks(NamedTuple):
@@ -91,6 +93,27 @@ def _is_steady(old: Landmarks, new: Landmarks) -> Array:
     )
 
 
+def _weigh_for_sampling(white: Array, potential: Array) -> tuple[Array, Array, Array]:
+    """The weights, β, and the factor on the variance that leaves a Gaussian target at rest.
+
+    Most of the potential's spread comes from the points' radii, and says nothing of the shape. In
+    many dimensions that noise would wreck the covariance, so it is taken out.
+    """
+    num_particles, dimension = white.shape
+    curvature, max_beta = jnp.zeros(()), 1.0
+    if dimension > FEW_DIMENSIONS:
+        height, valid = jnp.sum(white**2, axis=1) / 2, jnp.isfinite(potential)
+        middle = jnp.nanmedian(jnp.where(valid, potential, jnp.nan))
+        rise = jnp.where(valid, jnp.clip(potential - middle, -dimension, dimension), 0)
+        offset = jnp.where(valid, height - jnp.mean(height, where=valid), 0)
+        curvature = jnp.clip(jnp.nan_to_num(jnp.sum(offset * rise) / jnp.sum(offset**2)), 0, 1)
+        potential = potential - curvature * height
+        # What is left is the shape's own error, which a larger step would feed.
+        max_beta = jnp.minimum(1, _STABLE_BETA * num_particles / (dimension**2 * curvature))
+    beta = dynamics.adaptive_beta(potential, _EFFECTIVE_FRACTION, max_beta)
+    return dynamics.weights(potential, beta), beta, 1 + beta * (1 - curvature)
+
+
 def step(
     key: Array,
     evaluate: Evaluate,
@@ -111,12 +134,14 @@ def step(
     particles = select(valid, drawn, particles)
 
     if optimizing_rate is None:
-        beta = dynamics.adaptive_beta(drawn.potential, _EFFECTIVE_FRACTION, max_beta=1.0)
-        variance, rate = 1 + beta, jnp.ones(())
+        (weights, beta, variance), rate = _weigh_for_sampling(white, drawn.potential), jnp.ones(())
     else:
         beta = dynamics.adaptive_beta(drawn.potential, _EFFECTIVE_FRACTION)
-        variance, rate = jnp.ones(()), optimizing_rate
-    weights = dynamics.weights(drawn.potential, beta)
+        weights, variance, rate = (
+            dynamics.weights(drawn.potential, beta),
+            jnp.ones(()),
+            optimizing_rate,
+        )
     size = dynamics.effective_size(weights)
     shift = matmul(weights, white)
     travel = _MOMENTUM * search.travel + jnp.sqrt((1 - _MOMENTUM**2) * size) * shift

@@ -47,7 +47,7 @@ def effective_size(weights: Array) -> Array:
     return 1 / jnp.sum(weights**2)
 
 
-def adaptive_beta(potential: Array, fraction: float, max_beta: float = 1e30) -> Array:
+def adaptive_beta(potential: Array, fraction: float, max_beta: Scale = 1e30) -> Array:
     """The β ≤ max_beta whose weights' effective size is `fraction` of the valid points."""
     wanted = fraction * jnp.sum(jnp.isfinite(potential))
 
