@@ -97,7 +97,11 @@ def main():
             runs = np.array([measure(title, simulator, name, seed, options) for seed in seeds])
             right = sum(is_right(*errors) for errors in runs[:, 2:])
             calls = np.exp(np.log(runs[:, 0]).mean())
-            if right == len(runs):
+            # These two give no posterior until they end, so their cap is a lower bound.
+            is_bound = (
+                name in ("pocoMC", "nautilus") and not runs[:, 1].any() and calls >= options.cap
+            )
+            if right == len(runs) or is_bound:
                 costs.setdefault(title, {})[name] = calls
             print_cells(
                 title,

@@ -7,15 +7,18 @@ set up as their manuals advise, and are charged for the burn-in that suits them 
 import logging
 import sys
 import time
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 
+from benchmarks import peer_shortcuts
 from benchmarks.samplers import min_ess
 
 TARGET_ESS = 2000
-PROGRESS_CALLS = 50_000  # some runs take hours
+PROGRESS_CALLS = 25_000  # some runs take hours
+MANY_DIMENSIONS = 40
 
 
 class Result(NamedTuple):
@@ -24,11 +27,17 @@ class Result(NamedTuple):
     complete: bool = True  # False if the cap on calls came first
 
 
+class Capped(Exception):
+    pass
+
+
 class Counted:
-    def __init__(self, log_likelihood):
-        self.log_likelihood, self.calls = log_likelihood, 0
+    def __init__(self, log_likelihood, cap=np.inf):
+        self.log_likelihood, self.calls, self.cap = log_likelihood, 0, cap
 
     def __call__(self, x):
+        if self.calls >= self.cap:
+            raise Capped
         self.calls += 1
         if self.calls % PROGRESS_CALLS == 0:
             print(f"{time.strftime('%X')} {self.calls:,} calls", file=sys.stderr)
@@ -44,20 +53,28 @@ def resample(rows, weights, seed):
 def run_pocomc(simulator, seed, cap):
     import pocomc
 
-    counted = Counted(simulator.log_likelihood)
+    if len(simulator.priors) > MANY_DIMENSIONS:
+        peer_shortcuts.speed_up_pocomc()
+    counted = Counted(simulator.log_likelihood, cap)
     prior = pocomc.Prior([p.scipy for p in simulator.priors.values()])
     sampler = pocomc.Sampler(prior, counted, random_state=seed)
-    sampler.run(n_total=TARGET_ESS, n_evidence=0, progress=False)
+    try:
+        sampler.run(n_total=TARGET_ESS, n_evidence=0, progress=False)
+    except Capped:
+        return Result(sampler.particles.get("x", -1), counted.calls, False)
     return Result(resample(*sampler.posterior()[:2], seed), counted.calls)
 
 
 def run_nautilus(simulator, seed, cap):
     import nautilus
 
+    if len(simulator.priors) > MANY_DIMENSIONS:
+        peer_shortcuts.speed_up_nautilus()
     counted, priors = Counted(simulator.log_likelihood), nautilus.Prior()
     for name, prior in simulator.priors.items():
         priors.add_parameter(name, prior.scipy)
-    sampler = nautilus.Sampler(priors, counted, pass_dict=False, seed=seed)
+    batched = partial(np.apply_along_axis, counted, 1)  # so that the priors are batched too
+    sampler = nautilus.Sampler(priors, batched, pass_dict=False, vectorized=True, seed=seed)
     complete = sampler.run(n_eff=TARGET_ESS, n_like_max=cap)
     rows, log_weights, _ = sampler.posterior()
     return Result(resample(rows, np.exp(log_weights), seed), counted.calls, complete)
