@@ -13,6 +13,7 @@ from numpyro.infer import NUTS, Predictive
 
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning, blackbox
 from cbsample.particles import Outcome
+from cbsample.targets.starts import find_starts
 from tests.helpers import KEY, chains, driver, fit, stock
 from tests.simulated import LOWEST, assert_posterior, assert_same_draws, model, solve
 
@@ -260,3 +261,18 @@ def test_a_black_box_pickles_without_its_workers():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         blackbox(**{"fn": solve} | options)
+
+
+def test_compiled_code_grows_linearly_with_the_sites():
+    box = blackbox(np.sum)
+
+    def size(count):
+        def many_sites():
+            sites = [numpyro.sample(f"x{i}", dist.Normal()) for i in range(count)]
+            numpyro.factor("y", box(jnp.stack(sites)))
+
+        target = CBS(many_sites).bind((), {}, None, 0).target
+        start = jax.jit(lambda points: find_starts(KEY, target, points, 8))
+        return len(start.lower(np.zeros((1, count))).compile().as_text().splitlines())
+
+    assert size(16) < 4 * size(4)

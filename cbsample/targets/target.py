@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from cbsample.errors import NoGradientError
-from cbsample.particles import Particles, PyTree
+from cbsample.particles import Particles, PyTree, when
 from cbsample.simulators.simulator import Simulator
 from cbsample.targets import trace_cache
 from cbsample.targets.program import Program
@@ -157,7 +157,15 @@ class Target:
 
     def evaluate(self, position: Array) -> Particles:
         particles = mark_invalid(self.evaluate_as_is(position))
-        return particles if self.carries_sites else particles._replace(sites=None)
+        if not self.carries_sites:
+            return particles._replace(sites=None)
+        # XLA would compute the whole potential again for each site that a Metropolis test selects.
+        # A loop of one trip prevents that, and `optimization_barrier` does not.
+        potential = particles.potential
+        is_true = ~jnp.isnan(potential[0])
+        return particles._replace(
+            potential=when(is_true, lambda _: potential, jnp.zeros_like(potential))
+        )
 
     def constrain(self, particles: Particles) -> PyTree:
         """The values that are reported: latent sites on their supports, and deterministic ones."""
