@@ -51,7 +51,7 @@ MODELS = {"logistic": logistic, "hierarchical": hierarchical, "decay": decay}
 KERNELS = {
     "CBS": cbsample.CBS,
     "MFLD": cbsample.MFLD,
-    "unadjusted": partial(cbsample.MFLD, adjust=False, step_size=0.15),  # it should fail
+    "unadjusted": partial(cbsample.MFLD, adjust=False, step_size=0.1),  # it should fail
 }
 
 

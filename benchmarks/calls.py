@@ -34,9 +34,7 @@ def run_cbs(simulator, seed, cap):
     kernel = cbsample.CBS(partial(simulator.model, box))
     mcmc = cbsample.MCMC(kernel=kernel, max_evaluations=cap, progress_bar=False)
     mcmc.run(jax.random.key(seed))
-    draws = mcmc.get_samples()
-    rows = np.column_stack([draws[name] for name in simulator.priors])
-    return Result(rows, box.num_calls - before, not mcmc.problems)
+    return Result(simulator.rows(mcmc.get_samples()), box.num_calls - before, not mcmc.problems)
 
 
 SAMPLERS = {"CBS": run_cbs, **PEERS}

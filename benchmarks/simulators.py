@@ -50,10 +50,20 @@ class Simulator(NamedTuple):
     log_likelihood: Callable  # of the vector of them
     reference: dict[str, np.ndarray]
     derived: Callable = lambda x: {}  # more of the reference's quantities, from vectors in rows
+    num_alike: int = 0  # the last parameters, which share a prior and form one site
+
+    def _sites(self):
+        sites = [(name, prior.numpyro) for name, prior in self.priors.items()]
+        if self.num_alike:
+            sites[-self.num_alike :] = [("alike", sites[-1][1].expand([self.num_alike]))]
+        return dict(sites)
 
     def model(self, log_likelihood):
-        x = jnp.stack([numpyro.sample(name, p.numpyro) for name, p in self.priors.items()])
+        x = jnp.hstack([numpyro.sample(name, prior) for name, prior in self._sites().items()])
         numpyro.factor("y", log_likelihood(x))
+
+    def rows(self, draws):
+        return np.column_stack([draws[name] for name in self._sites()])
 
     def errors(self, rows):
         """The worst errors of the means and sds of these equally weighted parameter vectors."""
@@ -229,7 +239,7 @@ def radon(root, cache):
         intercepts = x[0] + x[1] * x[5:][data["county_idx"] - 1]
         return log_normal_density(data["log_radon"] - intercepts - slopes, x[2])
 
-    return Simulator(priors, log_likelihood, reference)
+    return Simulator(priors, log_likelihood, reference, num_alike=data["J"])
 
 
 PROBLEMS = {

@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from cbsample import CBS, MCMC, MFLD
+from cbsample import CBS, MCMC, MFLD, diagnose, to_arviz
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 STANDARD_ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -25,4 +25,5 @@ for kernel in (CBS, MFLD):
     mcmc = MCMC(kernel=kernel(eight_schools))
     mcmc.run(jax.random.key(0), STANDARD_ERRORS, EFFECTS)
     print(f"{kernel.__name__}: {mcmc.num_evaluations:,} evaluations")
-    print(az.summary(az.from_numpyro(mcmc), var_names=["mu", "tau", "theta"]))
+    print(diagnose(mcmc))
+    print(az.summary(to_arviz(mcmc), var_names=["mu", "tau", "theta"]))

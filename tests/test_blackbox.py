@@ -275,4 +275,4 @@ def test_compiled_code_grows_linearly_with_the_sites():
         start = jax.jit(lambda points: find_starts(KEY, target, points, 8))
         return len(start.lower(np.zeros((1, count))).compile().as_text().splitlines())
 
-    assert size(16) < 4 * size(4)
+    assert size(40) < 5 * size(8)

@@ -57,7 +57,7 @@ def test_runs_killed_at_random_moments_resume_to_the_same_draws(tmp_path, monkey
     monkeypatch.setattr(Checkpoint, "restore", note_what_is_restored)
     for number in range(20):
         path = tmp_path / f"run{number}"
-        moment = rng.integers(1, 2 * whole.num_warmup), rng.uniform(0, 0.004 * (1 + number % 2))
+        moment = rng.integers(1, 2 * whole.num_warmup), rng.uniform(0, 0.004) if number % 4 else 5
         process = processes.Process(target=victim.run_until_killed, args=(path, *moment))
         process.start()
         process.join()

@@ -92,6 +92,17 @@ def test_a_collapsed_ensemble():
     assert diagnose(mcmc).problems[0].site == "mu"
 
 
+def test_dropped_sites_and_old_draws_do_not_pass_for_checked():
+    mcmc = driver(CBS(model))
+    mcmc.run(KEY, Y, extra_fields=("~z.rate",))
+    assert "['rate'] were dropped" in diagnose(mcmc).notes[0]
+    mcmc.warmup(KEY, Y + 50)
+    with pytest.raises(ValueError, match="only warmed up"):
+        diagnose(mcmc)
+    with pytest.raises(ValueError, match="drops every site"):
+        mcmc.run(KEY, Y, extra_fields=("~z.rate", "~z.mu", "~z.twice"))
+
+
 def test_what_is_not_a_run_is_refused():
     with pytest.raises(ValueError, match=r"Call `mcmc\.run"):
         diagnose(driver(CBS(model)))
@@ -173,6 +184,7 @@ def test_importance_weights_recover_a_shift():
 
 def skewed(shape):
     numpyro.sample("x", dist.Gamma(shape, shape))
+    numpyro.deterministic("constant", 0.3)
 
 
 def test_unadjusted_cbs_is_flagged_only_where_it_is_biased():

@@ -138,6 +138,8 @@ def test_stock_mcmc_with_several_chains(chain_method):
 def test_ensembles_in_different_modes_are_reported():
     points = np.random.default_rng(0).normal(size=(2, 128, 3))
     assert compare_ensembles({"x": points, "constant": np.ones((2, 128))}) == []
+    points[1, :, 0] *= 5
+    assert "times as wide" in compare_ensembles({"x": points})[0].evidence
     points[1, :, 2] += 2
     assert "disagree about 'x[2]'" in compare_ensembles({"x": points})[0].evidence
 

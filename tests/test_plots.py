@@ -8,7 +8,7 @@ from PIL import Image
 
 from cbsample import CBS, ConvergenceWarning, plots
 from cbsample.diagnostics import history
-from cbsample.plots.canvas import choose, label
+from cbsample.plots.canvas import choose, label, limits
 from tests import simulated
 from tests.helpers import KEY, Y, chains, driver, fit, model
 
@@ -75,6 +75,12 @@ def test_failures_are_shown_in_the_simulators_arguments(simulate):
     assert plots.failures(mcmc, y="point[1]").get_xlabel() == "point[0]"
     with pytest.raises(ValueError, match="calls no `blackbox`"):
         plots.failures(fit(CBS(model), Y))
+
+
+def test_limits_pass_over_undefined_values():
+    values = np.array([np.nan, np.inf, 0, 1])
+    np.testing.assert_allclose(limits(values, values, 1), [-0.05, 1.05])
+    assert limits(values[:1], values[:1], 1) == (-1, 1)
 
 
 def test_quantities_are_named_as_in_arviz():

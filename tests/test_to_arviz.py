@@ -110,6 +110,35 @@ def test_plates_name_the_dimensions():
     assert data.posterior_predictive["logged"].std("logged_dim_0").min() > 0
 
 
+def test_events_masks_and_conditioned_scans():
+    is_seen = np.array([True, False, True, True, False])
+
+    def awkward(y):
+        with numpyro.plate("school", 3, dim=-2), numpyro.plate("year", 3):
+            mu = numpyro.sample("mu", dist.Normal())
+            numpyro.sample("cube", dist.Normal(mu[..., None]).expand([3] * 3).to_event(1), obs=cube)
+        with numpyro.plate("side", 3):
+            numpyro.deterministic("square", mu)
+        with numpyro.plate("row", 5):
+            numpyro.sample("masked", dist.Normal(mu[0, 0]).mask(is_seen), obs=y)
+            numpyro.sample("gaps", dist.Normal(mu[0, 1]), obs=y, obs_mask=is_seen)
+
+        def step(last, _):
+            return numpyro.sample("series", dist.Normal(last * mu[0, 2])), None
+
+        with numpyro.handlers.condition(data={"series": jnp.asarray(y)}):
+            scan(step, jnp.zeros(()), None, length=len(y))
+
+    cube = np.ones((3, 3, 3))
+    data = to_arviz(without_sampling(awkward, Y), log_likelihood=True, prior=5)
+    assert data.log_likelihood["cube"].dims[2:] == ("school", "year")
+    assert "side" not in data.posterior["square"].dims  # either axis could be the plate's
+    assert data.log_likelihood["masked"].shape == (16, 8, 3)
+    np.testing.assert_array_equal(np.isnan(data.observed_data["masked"]), ~is_seen)
+    np.testing.assert_allclose(data.observed_data["series"], Y, rtol=1e-6)
+    assert data.prior["gaps"].shape == (1, 5, 5)
+
+
 @pytest.mark.twin
 def test_a_subsampled_plate_gives_all_its_rows():
     def batched(y):
@@ -172,8 +201,9 @@ def test_what_a_model_cannot_give():
         numpyro.sample("y", dist.Normal(x + numpyro.sample("k", dist.Bernoulli(0.5))), obs=1.0)
 
     mcmc = without_sampling(summed_out)
-    with pytest.raises(ValueError, match="'k' is summed out"):
-        to_arviz(mcmc, log_likelihood=True)
+    for group in ("log_likelihood", "posterior_predictive"):
+        with pytest.raises(ValueError, match="'k' is summed out"):
+            to_arviz(mcmc, **{group: True})
     with pytest.raises(ValueError, match="'x' has an improper prior"):
         to_arviz(mcmc, prior=True)
     mcmc = driver(MFLD(model))

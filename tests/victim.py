@@ -23,7 +23,10 @@ def run(path):
 
 
 def run_until_killed(path, write_number, delay):
-    """The kill comes `delay` after that write begins. A marker file exists during each write."""
+    """The kill comes `delay` after that write begins, and at the latest as the next is due.
+
+    A marker file exists during each write.
+    """
     jax.config.update("jax_compilation_cache_dir", str(path.parent / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     checkpoint._FIRST_WAIT = checkpoint._WORK_PER_WRITE = 0
@@ -33,6 +36,8 @@ def run_until_killed(path, write_number, delay):
     def marked_write(store, *arguments):
         nonlocal count
         count += 1
+        if count > write_number:
+            os.kill(os.getpid(), signal.SIGKILL)
         path.with_suffix(".writing").touch()
         if count == write_number:
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()

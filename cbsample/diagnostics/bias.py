@@ -54,6 +54,7 @@ def reweighted(values: np.ndarray, weights: np.ndarray) -> tuple[_Estimate, _Est
     weights = weights[:, None]
     offsets = values - np.mean(weights * values, axis=0)
     z = offsets / np.sqrt(np.mean(weights * offsets**2, axis=0))
+    z[:, np.ptp(values, axis=0) == 0] = np.nan  # or a constant's rounding would count
     return (
         _Estimate(z.mean(axis=0), (1 - weights) * z),
         _Estimate(z.std(axis=0) - 1, (1 - weights) * (z**2 - 1) / 2),

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import chdtri, stdtrit
 
@@ -47,20 +48,28 @@ def all_statistics(
 
 
 def compare_ensembles(particles: PyTree) -> list[Concern]:
-    """Judge independent ensembles of shape (ensemble, particle, ...), by their means."""
+    """Judge independent ensembles of shape (ensemble, particle, ...), by means and widths."""
     quantities = Quantities(particles)
-    columns = quantities.columns.astype(float)
+    columns, noise = quantities.columns.astype(float), quantities.columns.shape[2] ** -0.5
+    # A constant may differ by rounding.
+    rounding = 100 * np.finfo(jnp.result_type(float)).eps * np.abs(columns).max(axis=(1, 2))
     with np.errstate(all="ignore"):
-        spread = np.sqrt(columns.var(axis=2).mean(axis=1))
-        spread += 1e-5 * np.abs(columns).max(axis=(1, 2))  # a constant may differ by rounding
-        gaps = np.nan_to_num(np.ptp(columns.mean(axis=2), axis=1) / spread)
-    if gaps.max() <= max(0.25, 5 / np.sqrt(columns.shape[2])):
-        return []
-    site, name = quantities.name(np.argmax(gaps))
-    evidence = (
-        f"Independent ensembles disagree about {name}: their means are {gaps.max():.2g} sd apart."
+        sds = columns.std(axis=2) + rounding[:, None]
+        ranges = np.ptp(np.quantile(columns, [0.25, 0.75], axis=2), axis=0) + rounding[:, None]
+        gaps = np.ptp(columns.mean(axis=2), axis=1) / np.sqrt(np.mean(sds**2, axis=1))
+        # Both must differ, since a heavy tail upsets the one, and a second mode the other.
+        ratios = np.exp(np.ptp(np.log([sds, ranges]), axis=2).min(axis=0))
+    checks = (
+        (gaps, max(0.25, 5 * noise), "their means are {:.2g} sd apart"),
+        (ratios, np.exp(max(0.5, 8 * noise)), "one is {:.2g} times as wide as another"),
     )
-    return [Concern("ensembles", site, evidence, _SEVERAL_MODES)]
+    for values, limit, finding in checks:
+        if values[worst := np.argmax(np.nan_to_num(values))] > limit:
+            site, name = quantities.name(worst)
+            found = finding.format(values[worst])
+            evidence = f"Independent ensembles disagree about {name}: {found}."
+            return [Concern("ensembles", site, evidence, _SEVERAL_MODES)]
+    return []
 
 
 def _nested_rhat_of_noise(ess: np.ndarray, num_ensembles: int) -> np.ndarray:

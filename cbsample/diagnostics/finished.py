@@ -68,7 +68,10 @@ class FinishedRun:
     def fields(self) -> dict[str, Any]:
         """The draws under "z", and the other fields that were collected: (chain, draw, ...)."""
         if not self.has_sampled:
-            raise ValueError("The sampler has only warmed up. Call `mcmc.run(...)` for draws.")
+            raise ValueError(
+                "The sampler has only warmed up, and what `collect_warmup` keeps is no sample. "
+                "Call `mcmc.run(...)` for draws."
+            )
         return jax.tree.map(np.asarray, self.mcmc._states)
 
     @property
@@ -77,7 +80,7 @@ class FinishedRun:
 
     @property
     def num_draws(self) -> int:
-        return jax.tree.leaves(self.draws)[0].shape[1]
+        return jax.tree.leaves(self.fields)[0].shape[1]
 
     def spread_out(self, count: int) -> dict[str, Any]:
         """Up to `count` evenly spaced draws of all the fields, chain after chain."""
@@ -110,7 +113,7 @@ class FinishedRun:
         if not self.has_history:
             raise ValueError(
                 "This `MCMC` took no step of warm-up. "
-                "Leave out `num_warmup` and `post_warmup_state`."
+                "Leave out `num_warmup` and `post_warmup_state`, or raise `max_seconds`."
             )
         return history.by_ensemble(self.mcmc._history)
 

@@ -75,6 +75,8 @@ def _notes(run: FinishedRun, assessment: Assessment) -> list[str]:
     if run.num_ensembles == 1:
         option = "`cbsample.MCMC`" if run.is_stock else "`num_ensembles=2`"
         notes.append(f"There is a single ensemble, so modes are unchecked. {option} compares two.")
+    if run.lacks_sites:
+        notes.append(f"The draws of {run.lacks_sites} were dropped, so they are unchecked.")
     if run.kernel.stops_on_objective:
         notes.append(
             "The result is `get_particles()`. The particles are not random draws, so ESS and R-hat "

@@ -61,6 +61,8 @@ class Job:
         asked = (settings.num_chains or count) // count
         self.problem = kernel.bind(*arguments, init_params, len(chain_shape), asked)
         target = self.problem.target
+        if (model := self.problem.model) and model.reported <= {*collected.dropped}:
+            raise ValueError("`extra_fields` drops every site. Keep one to judge convergence by.")
         method = kernel.method(target)
         self._size = kernel.ensemble_size(method, target.layout.size, asked)
         num_chains = settings.chains_per_ensemble(count, self._size, kernel.stops_on_objective)

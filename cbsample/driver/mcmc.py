@@ -220,8 +220,9 @@ class MCMC(numpyro.infer.MCMC):
         if not run.inherited:
             self.objective_trace = progress.objectives
             used["num_warmup"] = max((progress.warmed_up or run).iterations)
+        self._states = self._states_flat = self._report = None  # they were of other data, perhaps
         if samples:
-            self._states, self._states_flat = run.draws(), None
+            self._states = run.draws()
             self._report = outcome.ERROR  # unless it goes on to say otherwise
             used |= {
                 "thinning": run.reported.thinning,

@@ -73,7 +73,8 @@ def to_arviz(
         key = jax.random.key(0) if rng_key is None else rng_key
         for group, values in _replayed(run, replay, key, wanted, num_prior).items():
             if values:
-                groups[group] = labels.dataset(values)
+                axes = replay.likelihood_axes if group == "log_likelihood" else None
+                groups[group] = labels.dataset(values, axes=axes)
     attributes = _attributes(run)
     return assemble({name: x.assign_attrs(attributes) for name, x in groups.items()}, attributes)
 

@@ -29,22 +29,29 @@ class Labels:
         self._sites: set[str] = set()
         self._used: set[str] = set()
 
-    def _dims_of(self, site: str, shape: tuple[int, ...]) -> list[str]:
-        plates = self._axes.get(site, {})
+    def _dims_of(self, site: str, shape: tuple[int, ...], plates: dict[int, str]) -> list[str]:
         names = [plates.get(axis) for axis in range(-len(shape), 0)]
         names = [f"{name}_dim" if name in SAMPLE_DIMS else name for name in names]
         given = self._dims.get(site, ())
         given = [given] if isinstance(given, str) else list(given)
-        names[: len(given)] = given[: len(shape)]
+        if f"{site}_unmasked" not in names:
+            names[: len(given)] = given[: len(shape)]
         return [_storable(name or f"{site}_dim_{i}") for i, name in enumerate(names)]
 
-    def dataset(self, values: Any, leading: tuple[str, ...] = SAMPLE_DIMS, **coords: Any) -> Any:
+    def dataset(
+        self,
+        values: Any,
+        leading: tuple[str, ...] = SAMPLE_DIMS,
+        axes: dict[str, dict[int, str]] | None = None,
+        **coords: Any,
+    ) -> Any:
         import xarray
 
         variables, sizes = {}, dict[str, int]()
         for site, leaf in by_site(values).items():
             array = np.asarray(leaf)
-            dims = [*leading, *self._dims_of(site, array.shape[len(leading) :])]
+            plates = (axes or self._axes).get(site, {})
+            dims = [*leading, *self._dims_of(site, array.shape[len(leading) :], plates)]
             if site in dims or site in SAMPLE_DIMS:
                 raise ValueError(f"Site '{site}' has the name of a dimension. Rename one of them.")
             for dim, size in zip(dims, array.shape, strict=True):

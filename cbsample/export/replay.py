@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
-from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from cbsample.targets.model import BoundModel, is_latent
@@ -27,21 +27,40 @@ class _AllRows(Messenger):
                 msg["value"] = jnp.arange(msg["args"][0])
 
 
-def _plate_axes(site: Site) -> dict[int, str]:
-    """The site's axes, counted from the last, that its plates or its `event_dims` name."""
-    shape, frames = jnp.shape(site["value"]), site.get("cond_indep_stack", ())
-    # A deterministic site does not say how many of its axes lie to the right of its plates.
-    for events in [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape)):
-        axes = {
-            frame.dim - events: frame.name
-            for frame in frames
-            if frame.dim is not None and shape[frame.dim - events :][:1] == (frame.size,)
-            if events - frame.dim <= len(shape)
-        }
-        if axes or site["type"] == "sample":
-            names = site.get("infer", {}).get("event_dims", ())
-            return axes | dict(zip(range(-events, 0), names, strict=False))
-    return {}
+def _plate_axes(site: Site, shape: tuple[int, ...], events: int) -> dict[int, str]:
+    """The axes, counted from the last, that the site's plates name, to the left of `events`."""
+    return {
+        axis: frame.name
+        for frame in site.get("cond_indep_stack", ())
+        if frame.dim is not None and -(axis := frame.dim - events) <= len(shape)
+        if shape[axis] == frame.size
+    }
+
+
+def _named_axes(site: Site) -> dict[int, str]:
+    shape = jnp.shape(site["value"])
+    if site["type"] == "sample":
+        events, names = site["fn"].event_dim, site.get("infer", {}).get("event_dims", ())
+        return _plate_axes(site, shape, events) | dict(zip(range(-events, 0), names, strict=False))
+    # A deterministic site does not say where its plates lie, so name them only if that is clear.
+    options = [_plate_axes(site, shape, events) for events in range(len(shape))]
+    best = [axes for axes in options if len(axes) == max(map(len, options))]
+    return best[0] if len(best) == 1 else {}
+
+
+def _mask(site: Site) -> Any:
+    """Which of the site's rows count, or None if all do."""
+    distribution = site["fn"]
+    while isinstance(distribution, dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution._mask if isinstance(distribution, dist.MaskedDistribution) else None
+
+
+def _data(site: Site) -> Any:
+    if (mask := _mask(site)) is None:
+        return site["value"]
+    events = tuple(range(-site["fn"].event_dim, 0))
+    return jnp.where(jnp.expand_dims(jnp.asarray(mask), events), site["value"], jnp.nan)
 
 
 def _is_factor(site: Site) -> bool:
@@ -68,6 +87,8 @@ class Replay:
     def __init__(self, bound: BoundModel, model: Callable, args: tuple, kwargs: dict) -> None:
         self._bound, self._model = bound, _AllRows(lambda: model(*args, **kwargs))
         self.axes: dict[str, dict[int, str]] = {}
+        self.likelihood_axes: dict[str, dict[int, str]] = {}
+        self._masked: set[str] = set()
         self._data: Values = {}  # None where only JAX can compute it
         self._factors: list[str] = []
         self._discrete: list[str] = []
@@ -87,14 +108,23 @@ class Replay:
             value = site["value"]
             self._size += sum(map(np.size, jax.tree.leaves(value)))
             if hasattr(value, "shape"):
-                self.axes[name] = _plate_axes(site)
+                self.axes[name] = _named_axes(site)
             if is_latent(site) and name not in point:
                 self._discrete.append(name)
             elif site["type"] == "sample" and site["is_observed"]:
-                if _is_factor(site):
-                    self._factors.append(name)
-                else:
-                    self._data[name] = None if isinstance(value, jax.core.Tracer) else value
+                self._inspect_observed(name, site)
+
+    def _inspect_observed(self, name: str, site: Site) -> None:
+        shape, events = jnp.shape(site["value"]), site["fn"].event_dim
+        rows = jnp.broadcast_shapes(shape[: len(shape) - events], site["fn"].batch_shape)
+        self.likelihood_axes[name] = _plate_axes(site, rows, 0)
+        if _mask(site) is not None:
+            self._masked.add(name)
+        if _is_factor(site):
+            self._factors.append(name)
+        else:
+            value = _data(site)
+            self._data[name] = None if isinstance(value, jax.core.Tracer) else value
 
     def observed(self) -> Values:
         """The observed values, but for any that the model computes from latent ones."""
@@ -104,11 +134,13 @@ class Replay:
 
         def values(names: Iterable[str], point: Values) -> Values:
             trace = self._trace(point)
-            return {name: trace[name]["value"] for name in names}
+            return {name: _data(trace[name]) for name in names}
 
-        computed = self._data.keys() - found.keys()
-        sources = eval_provenance(lambda point: values(computed, point), point=self._point)
-        fixed = [name for name, used in sources.items() if not used]
+        computed = sorted(self._data.keys() - found.keys())
+        traced = jax.make_jaxpr(lambda point: values(computed, point))(self._point).jaxpr
+        # Unlike NumPyro's provenance, this sees into a scan.
+        uses = {n: dce_jaxpr(traced, [other == n for other in computed])[1] for n in computed}
+        fixed = [name for name in computed if not any(uses[name])]
         return found | jax.jit(lambda point: values(fixed, point))(self._point)
 
     def _map(self, function: Callable, draws: Values, key: Array, shape: tuple[int, int]) -> Any:
@@ -132,10 +164,10 @@ class Replay:
 
     def at_draws(self, draws: Values, key: Array, groups: list[str]) -> dict[str, Values]:
         """Any of "log_likelihood" and "posterior_predictive", from one pass."""
-        if "log_likelihood" in groups and self._discrete:
+        if self._discrete:
             raise ValueError(
-                f"Site '{self._discrete[0]}' is summed out, so the draws give no likelihood for "
-                "each observation. Use a `Mixture` distribution, or leave out `log_likelihood`."
+                f"Site '{self._discrete[0]}' is summed out, so the draws cannot give "
+                f"`{groups[0]}`. Use a `Mixture` distribution, or leave that out."
             )
         needs_data = "posterior_predictive" in groups
         if not self._data and (needs_data or not self._factors):
@@ -152,10 +184,17 @@ class Replay:
                 found["posterior_predictive"] = self._predict(trace, key)
             return found
 
-        return self._map(one, draws, key, jax.tree.leaves(draws)[0].shape[:2])
+        found = self._map(one, draws, key, jax.tree.leaves(draws)[0].shape[:2])
+        likelihoods = found.get("log_likelihood", {})
+        for name in self._masked & likelihoods.keys():  # LOO would count masked rows as data
+            if not (counts := likelihoods[name].any(axis=(0, 1))).all():
+                likelihoods[name] = likelihoods[name][:, :, counts]
+                self.likelihood_axes[name] = {-1: f"{name}_unmasked"}
+        return found
 
     def prior(self, key: Array, count: int) -> dict[str, Values]:
-        if improper := sorted(self._bound.improper):
+        # `obs_mask` makes a masked site for the missing values, whose prior is proper.
+        if improper := sorted(n for n in self._bound.improper if not n.endswith("_unobserved")):
             raise ValueError(
                 f"Site '{improper[0]}' has an improper prior, which cannot be drawn from. Give it "
                 "a proper one, or leave out `prior`."

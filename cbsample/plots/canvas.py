@@ -55,9 +55,15 @@ def values_of(sites: dict[str, np.ndarray], element: Element) -> np.ndarray:
     return sites[element[0]][index].astype(float)
 
 
+def quantiles(values: np.ndarray, levels: tuple[float, ...]) -> np.ndarray:
+    """Of the finite values, since a deterministic site may be undefined for some draws."""
+    finite = values[np.isfinite(values)]
+    return np.quantile(finite, levels) if finite.size else np.full(len(levels), np.nan)
+
+
 def limits(everything: np.ndarray, settled: np.ndarray, most_widths: float) -> tuple[float, float]:
     """A start may be so far away that showing it would hide the posterior."""
-    low, high = np.nanquantile(np.where(np.isfinite(settled), settled, np.nan), [0.005, 0.995])
+    low, high = np.nan_to_num(quantiles(settled, (0.005, 0.995)))
     reach = most_widths * (high - low or 1.0)
     finite = everything[np.isfinite(everything)]
     low = np.clip(finite.min(initial=low), low - reach, low)
@@ -70,6 +76,7 @@ def show_steps(ax: "Axes", first: float, last: float) -> None:
     """A long run from its start gets a square-root scale, since most happens in the first steps."""
     if first or last < 100:
         ax.set(xlim=(first, max(last, first + 1)), xlabel="step")
+        ax.locator_params(axis="x", integer=True)
         return
     ax.set_xscale("function", functions=(lambda x: np.sqrt(np.abs(x)), np.square))
     ticks = {float(f"{x:.1g}") for x in np.linspace(0, last**0.5, 7) ** 2}

@@ -7,7 +7,16 @@ from numpyro.infer import MCMC
 
 from cbsample.diagnostics.finished import FinishedRun
 from cbsample.diagnostics.quantities import by_site
-from cbsample.plots.canvas import Element, axes_or_new, choose, label, limits, show_steps, values_of
+from cbsample.plots.canvas import (
+    Element,
+    axes_or_new,
+    choose,
+    label,
+    limits,
+    quantiles,
+    show_steps,
+    values_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
@@ -68,7 +77,7 @@ def bands(mcmc: MCMC, quantity: str | None = None, *, ax: "Axes | None" = None) 
             for columns in np.array_split(np.arange(run.num_draws), min(count, run.num_draws)):
                 steps.append(at[columns].mean())
                 values.append(chains[:, columns].ravel())
-        low, lower, median, upper, high = np.transpose([np.quantile(x, _QUANTILES) for x in values])
+        low, lower, median, upper, high = np.transpose([quantiles(x, _QUANTILES) for x in values])
         colour = f"C{number}"
         ax.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         ax.fill_between(steps, lower, upper, color=colour, alpha=0.3, linewidth=0)

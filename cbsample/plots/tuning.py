@@ -21,7 +21,7 @@ def objective(mcmc: MCMC, *, ax: "Axes | None" = None) -> "Axes":
     values = np.concatenate([own.objective for own in each]).astype(float)
     values = values[np.isfinite(values)]
     # The first values may be many orders of magnitude above the last.
-    if values.size and np.ptp(values) > 30 * np.abs(values).min() > 0:
+    if values.size and np.ptp(values) > 10 * np.abs(values).min() > 0:
         if values.min() > 0:
             ax.set_yscale("log")
         else:

@@ -110,6 +110,10 @@ class BoundModel:
             self._model = _on_first_batch(model, *plates.indexable((args, kwargs)))
             self._drop_batch_deterministics()
 
+    @property
+    def reported(self) -> set[str]:
+        return {*self.latent_shapes, *self._deterministic}
+
     def _trace(self, substitute_fn: Callable, key: Array | int = 0) -> dict[str, Site]:
         seeded = handlers.seed(self._model, key)
         return handlers.trace(handlers.substitute(seeded, substitute_fn=substitute_fn)).get_trace()
