@@ -89,7 +89,7 @@ def test_a_run_stopped_at_every_chunk_gives_the_same_draws(kernel, options, path
             mcmc = fit(kernel, Y, checkpoint=path, max_seconds=1000, **options)
         if not mcmc.problems:
             break
-        stops.append(mcmc.problems[-1].evidence)
+        stops.append(mcmc.problems[0].evidence)
         assert "`max_seconds` stopped the run" in stops[-1]
     assert stops
     assert_same_draws(whole, mcmc)

@@ -48,9 +48,11 @@ def test_the_warning_has_the_problems_of_the_report():
     report = diagnose(mcmc)
     assert not report.ok
     assert kinds(report) == {"ess", "stopped"}
-    assert all(str(problem) in str(caught[0].message) for problem in report.problems)
-    assert report.problems[0].site in ("mu", "rate", "twice")
-    assert "max_evaluations" in report.problems[0].remedy
+    assert all(problem.evidence in str(caught[0].message) for problem in report.problems)
+    assert str(caught[0].message).count("Raise `max_evaluations`") == 1
+    assert "needs about" in report.problems[0].evidence
+    assert report.problems[1].site in ("mu", "rate", "twice")
+    assert "max_evaluations" in report.problems[1].remedy
 
 
 @pytest.mark.integration

@@ -12,8 +12,8 @@ from cbsample.diagnostics.statistics import MIN_DRAWS, Statistics, statistics
 from cbsample.particles import PyTree
 
 MAX_RHAT = 1.01
-# For a length that the user chose. Two Monte Carlo errors are then under 0.15 sd.
-FIXED_LENGTH_ESS, FIXED_LENGTH_RHAT = 200, 1.05
+# For a length that the user chose. An error of 0.3 sd is then three Monte Carlo errors.
+FIXED_LENGTH_ESS, FIXED_LENGTH_RHAT = 100, 1.05
 MORE_DRAWS = "Raise `num_samples`, or let `cbsample.MCMC` choose it."
 
 _FALSE_ALARM_RATE = 1e-3  # of each test of significance, over all quantities together

@@ -14,10 +14,11 @@ from cbsample.kernels.state import MESSAGES
 
 _HARMLESS_DIVERGENCES = 0.002  # of the steps
 _MAX_SUBSPACE_DIMENSION = 200
+_ORDINARY_SIZE = 1e4
 _NEVER_SETTLED = (
-    "Raise `max_evaluations` or set a longer `num_warmup`. If that fails, the posterior may have "
-    "several modes, a funnel, or no finite mass: check the priors, or try a non-centred "
-    "parameterization."
+    "If a budget ended, raise `max_evaluations`. Otherwise set a longer `num_warmup`. If that "
+    "fails, the posterior may have several modes, a funnel, or no finite mass: check the priors, "
+    "or try a non-centred parameterization."
 )
 _STILL_FALLING = Concern(
     "unsettled",
@@ -34,6 +35,8 @@ def find_runaway(run: FinishedRun) -> list[Concern]:
         return []
     quantities = Quantities(run.draws)
     sizes = np.nan_to_num(np.abs(quantities.columns.astype(float)).max(axis=(1, 2)))
+    if sizes.max() < _ORDINARY_SIZE:
+        return []
     site, name = quantities.name(np.argmax(sizes))
     evidence = f"The largest quantity is {name}, which reaches {sizes.max():.2g}."
     return [Concern("runaway", site, evidence, "If that is absurd, give it a proper prior.")]

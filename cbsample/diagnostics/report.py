@@ -9,6 +9,7 @@ import numpy as np
 from cbsample.diagnostics.statistics import Statistics
 
 _MOST_ROWS = 20
+_CAPTION = "The worst element of each site:"
 _HEADER = "site", "bulk ESS", "tail ESS", "R-hat", "nested R-hat", "MCSE/sd"
 
 
@@ -23,6 +24,16 @@ class Concern:
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.remedy}"
+
+
+def list_concerns(concerns: list[Concern], before_remedy: str = " ") -> list[str]:
+    """A bullet for each. A remedy that several share comes with the first."""
+    remedies = [concern.remedy for concern in concerns]
+    return [
+        f"- {concern.evidence}"
+        + (before_remedy + concern.remedy) * (remedies.index(concern.remedy) == number)
+        for number, concern in enumerate(concerns)
+    ]
 
 
 class Bias(NamedTuple):
@@ -75,12 +86,11 @@ class Report:
         ]
 
     def __repr__(self) -> str:
-        lines = [self._headline()]
-        lines += [f"- {problem.evidence}\n  Next: {problem.remedy}" for problem in self.problems]
+        lines = [self._headline(), *list_concerns(self.problems, "\n  Next: ")]
         if rows := self._rows():
             widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
             table = ["  ".join(map(str.rjust, row, widths)) for row in (_HEADER, *rows)]
-            lines += ["", *table, ""]
+            lines += ["", _CAPTION, *table, ""]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)]).rstrip()
 
     def _repr_html_(self) -> str:
@@ -92,7 +102,7 @@ class Report:
             for problem in self.problems
         )
         rows = "".join(f"<tr>{tag('td', *row)}</tr>" for row in self._rows())
-        table = rows and f"<table><tr>{tag('th', *_HEADER)}</tr>{rows}</table>"
+        table = rows and f"<p>{_CAPTION}</p><table><tr>{tag('th', *_HEADER)}</tr>{rows}</table>"
         notes = tag("p", *(f"Note: {note}" for note in self.notes))
         # Without these classes, MathJax would typeset whatever lies between two dollar signs.
         return (

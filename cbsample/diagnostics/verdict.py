@@ -14,6 +14,8 @@ from cbsample.diagnostics.report import Report
 from cbsample.diagnostics.statistics import Statistics
 from cbsample.functionals.objective import Objective
 
+_USUAL_ESS = 400
+
 
 def diagnose(mcmc: MCMC) -> Report:
     """Say whether to believe a run of `CBS`, `MFLD` or `KSDMFLD`, under either driver.
@@ -86,6 +88,11 @@ def _notes(run: FinishedRun, assessment: Assessment) -> list[str]:
         notes.append(
             f"R-hat reaches {np.nanmax(found.rhat):.3f}, as it may in short chains that agree. "
             f"More draws would bring it to {MAX_RHAT}."
+        )
+    if not assessment.problems and 0 < assessment.min_ess < _USUAL_ESS:
+        notes.append(
+            f"The ESS is only {assessment.min_ess:.0f}, so estimates are rough. Draw more before "
+            f"you report them: {_USUAL_ESS} is the usual minimum."
         )
     diverging = run.fields.get("diverging", np.zeros(0))
     if diverging.any() and not health.has_many(diverging):

@@ -13,7 +13,7 @@ from jax import Array
 from tqdm import tqdm
 
 from cbsample.diagnostics.history import Snapshots
-from cbsample.diagnostics.report import Concern, Report
+from cbsample.diagnostics.report import Concern, Report, list_concerns
 from cbsample.driver import outcome
 from cbsample.driver.checkpoints.checkpoint import keeping
 from cbsample.driver.job import Job
@@ -179,8 +179,11 @@ class MCMC(numpyro.infer.MCMC):
                 stopped_by = "Ctrl-C"
         self._report = outcome.report(self, job, ending, stopped_by)
         if self.problems:
-            lines = ["The run has not converged. Its draws are kept.", *map(str, self.problems)]
-            warnings.warn("\n- ".join(lines), ConvergenceWarning, stacklevel=2)
+            lines = [
+                "The run has not converged. Its draws are kept.",
+                *list_concerns(self.problems),
+            ]
+            warnings.warn("\n".join(lines), ConvergenceWarning, stacklevel=2)
 
     @contextmanager
     def _job(

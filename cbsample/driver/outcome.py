@@ -18,9 +18,9 @@ ERROR = Report(
     "an unfinished run",
     [Concern("stopped", None, "The run ended with an error.", "Mend that, and run it again.")],
 )
-_MORE_BUDGET = "Raise `max_evaluations`."
-_OUT_OF_BUDGET = Concern("stopped", None, "The budget of evaluations ended first.", _MORE_BUDGET)
-_SHORT_WARMUP = Concern("stopped", None, "Warm-up stopped short of `num_warmup`.", _MORE_BUDGET)
+_SHORT_WARMUP = Concern(
+    "stopped", None, "Warm-up stopped short of `num_warmup`.", "Raise `max_evaluations`."
+)
 _NOISY_BATCHES = Concern(
     "batches",
     None,
@@ -38,11 +38,21 @@ def _describe_stop(cause: str, job: Job) -> Concern:
     return Concern("stopped", None, f"{cause} stopped the run {when}.", remedy)
 
 
+def _describe_budget(job: Job, ending: Ending) -> Concern:
+    spent, ended, found = job.run.num_evaluations, job.run.progress.warmed_up, ending.assessment
+    evidence = f"The budget ended first, after {spent:,} evaluations."
+    if ended and found and found.min_ess:
+        needed = spent + (spent - ended.num_evaluations) * (found.shortfall - 1)
+        evidence += f" At this rate the run needs about {float(f'{needed:.2g}'):,.0f}."
+    default = ", or leave it out" * (job.settings.max_evaluations is not None)
+    return Concern("stopped", None, evidence, f"Raise `max_evaluations`{default}.")
+
+
 def report(mcmc: MCMC, job: Job, ending: Ending, stopped_by: str | None) -> Report:
     finished, method = FinishedRun(mcmc, job.problem), job.run.method
     found = judge(finished, ending.assessment, chose_warmup=job.settings.num_warmup is None)
     stops = [_describe_stop(stopped_by, job)] if stopped_by else []
-    stops += [] if ending.within_budget else [_OUT_OF_BUDGET]
+    stops += [] if ending.within_budget else [_describe_budget(job, ending)]
     more_draws = stops[0].remedy if stops else "Raise `num_samples`, or leave it out."
     problems = [
         replace(problem, remedy=more_draws) if problem.remedy == MORE_DRAWS else problem
@@ -53,4 +63,4 @@ def report(mcmc: MCMC, job: Job, ending: Ending, stopped_by: str | None) -> Repo
         problems += find_runaway(finished)
     if problems and isinstance(method, MinibatchLangevin):
         problems.append(_NOISY_BATCHES)
-    return replace(found, problems=[*problems, *[_SHORT_WARMUP] * job.is_short_of_warmup, *stops])
+    return replace(found, problems=[*stops, *[_SHORT_WARMUP] * job.is_short_of_warmup, *problems])
