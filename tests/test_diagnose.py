@@ -14,7 +14,7 @@ from scipy import signal
 
 from cbsample import CBS, MFLD, ConvergenceWarning, diagnose
 from cbsample.diagnostics import bias
-from cbsample.diagnostics.convergence import assess
+from cbsample.diagnostics.convergence import assess, start_is_harmless
 from cbsample.diagnostics.report import Concern, Report
 from cbsample.diagnostics.statistics import statistics
 from tests.helpers import KEY, Z_LIMIT, Y, driver, fit, model, stock
@@ -82,6 +82,17 @@ def test_stock_ensembles_in_different_modes_and_cut_short():
     assert {"unsettled", "ensembles"} <= kinds(report)
     assert {problem.site for problem in report.problems} == {"z"}
     assert report.notes == []
+
+
+def test_a_short_warmup_passes_only_if_its_start_left_no_mark():
+    report = diagnose(fit(MFLD(model), Y, num_warmup=8, num_samples=2000))
+    assert report.ok
+    assert "before the tuning had settled" in report.notes[0]
+    draws = many_short_chains()
+    assert start_is_harmless(draws)
+    draws[:, 0, 1] = 12
+    assert assess(draws, TWO_ENSEMBLES, None).problems == []
+    assert not start_is_harmless(draws)
 
 
 def test_a_collapsed_ensemble():

@@ -14,6 +14,7 @@ from cbsample.particles import PyTree
 MAX_RHAT = 1.01
 # For a length that the user chose. An error of 0.3 sd is then three Monte Carlo errors.
 FIXED_LENGTH_ESS, FIXED_LENGTH_RHAT = 100, 1.05
+USUAL_ESS = 400
 MORE_DRAWS = "Raise `num_samples`, or let `cbsample.MCMC` choose it."
 
 _FALSE_ALARM_RATE = 1e-3  # of each test of significance, over all quantities together
@@ -70,6 +71,17 @@ def compare_ensembles(particles: PyTree) -> list[Concern]:
             evidence = f"Independent ensembles disagree about {name}: {found}."
             return [Concern("ensembles", site, evidence, _SEVERAL_MODES)]
     return []
+
+
+def start_is_harmless(draws: PyTree) -> bool:
+    """Whether the moments are those of the second half alone. Ranks miss a few far early draws."""
+    columns = Quantities(draws).columns.astype(float)
+    late = columns[..., columns.shape[2] // 2 :]
+    with np.errstate(all="ignore"):
+        shifts = (columns.mean(axis=(1, 2)) - late.mean(axis=(1, 2))) / late.std(axis=(1, 2))
+        ratios = columns.std(axis=(1, 2)) / late.std(axis=(1, 2))
+        varies = np.ptp(columns, axis=(1, 2)) > 0
+    return not np.any((np.abs(shifts) > 0.1) | (np.abs(ratios - 1) > 0.15), where=varies)
 
 
 def _nested_rhat_of_noise(ess: np.ndarray, num_ensembles: int) -> np.ndarray:

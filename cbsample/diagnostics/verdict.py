@@ -7,14 +7,19 @@ from numpyro.infer import MCMC
 
 from cbsample.diagnostics import health
 from cbsample.diagnostics.bias import estimate_bias
-from cbsample.diagnostics.convergence import MAX_RHAT, Assessment, assess, compare_ensembles
+from cbsample.diagnostics.convergence import (
+    MAX_RHAT,
+    USUAL_ESS,
+    Assessment,
+    assess,
+    compare_ensembles,
+    start_is_harmless,
+)
 from cbsample.diagnostics.finished import FinishedRun
 from cbsample.diagnostics.quantities import Quantities
 from cbsample.diagnostics.report import Report
 from cbsample.diagnostics.statistics import Statistics
 from cbsample.functionals.objective import Objective
-
-_USUAL_ESS = 400
 
 
 def diagnose(mcmc: MCMC) -> Report:
@@ -56,12 +61,29 @@ def judge(
     problems = health.describe_trouble(run, assessment, chose_warmup)
     if not isinstance(run.problem.target, Objective):  # whose minimum may well be a point
         problems += [*health.find_collapse(run), *health.find_divergences(run)]
+    problems, notes = problems + assessment.problems, _notes(run, assessment)
+    if (
+        [p.kind for p in problems] == ["unsettled"]
+        and not chose_warmup
+        and _is_vouched_for(run, assessment)
+    ):
+        problems = []
+        notes.append(
+            "Warm-up ended before the tuning had settled, but the kernel is exact and its "
+            "ensembles agree. A longer `num_warmup` may make it faster."
+        )
     return Report(
         f"{type(run.kernel).__name__}'s {size}",
-        [*problems, *assessment.problems],
-        _notes(run, assessment),
+        problems,
+        notes,
         _per_site(run, assessment.statistics),
     )
+
+
+def _is_vouched_for(run: FinishedRun, assessment: Assessment) -> bool:
+    """Poor tuning slows an exact kernel, and does not bias it."""
+    is_checked = not run.is_stock and run.num_ensembles > 1 and assessment.min_ess >= USUAL_ESS
+    return is_checked and run.method.is_exact and start_is_harmless(run.draws)
 
 
 def _per_site(run: FinishedRun, found: Statistics | None) -> dict[str, Statistics]:
@@ -89,10 +111,10 @@ def _notes(run: FinishedRun, assessment: Assessment) -> list[str]:
             f"R-hat reaches {np.nanmax(found.rhat):.3f}, as it may in short chains that agree. "
             f"More draws would bring it to {MAX_RHAT}."
         )
-    if not assessment.problems and 0 < assessment.min_ess < _USUAL_ESS:
+    if not assessment.problems and 0 < assessment.min_ess < USUAL_ESS:
         notes.append(
             f"The ESS is only {assessment.min_ess:.0f}, so estimates are rough. Draw more before "
-            f"you report them: {_USUAL_ESS} is the usual minimum."
+            f"you report them: {USUAL_ESS} is the usual minimum."
         )
     diverging = run.fields.get("diverging", np.zeros(0))
     if diverging.any() and not health.has_many(diverging):
