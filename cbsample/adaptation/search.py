@@ -100,7 +100,7 @@ def _weigh_for_sampling(white: Array, potential: Array) -> tuple[Array, Array, A
     many dimensions that noise would wreck the covariance, so it is taken out.
     """
     num_particles, dimension = white.shape
-    curvature, max_beta = jnp.zeros(()), 1.0
+    curvature, max_beta = jnp.zeros(()), jnp.ones(())
     if dimension > FEW_DIMENSIONS:
         height, valid = jnp.sum(white**2, axis=1) / 2, jnp.isfinite(potential)
         middle = jnp.nanmedian(jnp.where(valid, potential, jnp.nan))
