@@ -10,7 +10,7 @@ import pytest
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
-from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
+from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning, diagnose
 from cbsample.adaptation import pacing
 from cbsample.adaptation.kinetic import KineticWarmup
 from tests.helpers import KEY, Z_LIMIT, assert_moments, chains, driver, fit, stock
@@ -56,6 +56,8 @@ def test_defaults_are_right_and_the_chains_are_independent(compilations):
     assert set(chains(mcmc)) == {"beta", "total"}
     assert mcmc.get_particles()["beta"].shape == (32, 3)
     assert "beta" in az.from_numpyro(mcmc, log_likelihood=False).posterior
+    assert diagnose(mcmc).ok
+    assert np.abs(diagnose(mcmc).bias.sd["beta"]).max() < 0.1
 
     # If the particles of an ensemble shared their batch noise, their moves would be correlated.
     moves = np.diff(chains(mcmc)["beta"][:8, :, 2])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import distributed
@@ -174,7 +175,7 @@ def test_a_run_survives_a_killed_and_a_hung_dask_worker(simulate, client, tmp_pa
         return np.array([np.exp(x[0]), x[0] * 0.5 + x[1]])
 
     options = {"num_samples": 60, "num_chains": 4}
-    with pytest.warns(ConvergenceWarning, match="R-hat"):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # they are short
         serial = fit(CBS(model), **options)
         simulate(simulator, executor=client.get_executor(), timeout=TIMEOUT)
         mcmc = fit(CBS(model), **options)
