@@ -44,6 +44,11 @@ def snapshot(method: Method, ensemble: Ensemble) -> Snapshots:
     )
 
 
+def latest(iterations: np.ndarray, steps: Any) -> Any:
+    """The snapshot that holds at each step. A settled ensemble rests while the others go on."""
+    return np.maximum(iterations.searchsorted(steps, "right") - 1, 0)
+
+
 def join(parts: Sequence[Snapshots]) -> Snapshots:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 

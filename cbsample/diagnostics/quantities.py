@@ -1,6 +1,7 @@
 """The scalar quantities in a pytree of draws, and their names."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -21,11 +22,15 @@ class Quantities:
     """Draws of shape (chain, draw, ...) as `columns` of shape (quantity, chain, draw)."""
 
     def __init__(self, draws: PyTree) -> None:
-        sites = {name: np.asarray(leaf) for name, leaf in by_site(draws).items()}
-        self.shapes = {name: leaf.shape[2:] for name, leaf in sites.items()}
-        flat = [x.reshape(*x.shape[:2], math.prod(x.shape[2:])) for x in sites.values()]
-        self.columns = np.concatenate(flat, axis=2).transpose(2, 0, 1)
-        self._ends = np.cumsum([leaf.shape[2] for leaf in flat])
+        self._sites = {name: np.asarray(leaf) for name, leaf in by_site(draws).items()}
+        self.shapes = {name: leaf.shape[2:] for name, leaf in self._sites.items()}
+        self._ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """A copy of all the draws, which naming a quantity does not need."""
+        flat = [x.reshape(*x.shape[:2], math.prod(x.shape[2:])) for x in self._sites.values()]
+        return np.concatenate(flat, axis=2).transpose(2, 0, 1)
 
     def name(self, column: Any) -> tuple[str, str]:
         """The site of a column, and its element in quotes."""

@@ -11,6 +11,7 @@ from numpyro.infer import MCMC
 
 from cbsample import __version__
 from cbsample.diagnostics.finished import FinishedRun
+from cbsample.diagnostics.history import latest
 from cbsample.errors import check_count, check_flag
 from cbsample.export.container import assemble
 from cbsample.export.datasets import SAMPLE_DIMS, Labels
@@ -105,10 +106,10 @@ def _sample_stats(run: FinishedRun, labels: Labels) -> Any:
 
 
 def _warmup(run: FinishedRun, labels: Labels) -> dict[str, Any]:
-    """The chains at each snapshot. An ensemble that has settled rests while the others go on."""
+    """The chains at each snapshot."""
     each = run.warmup_history()
     steps = np.unique(np.concatenate([own.iteration for own in each]))
-    each = [own.take(np.maximum(own.iteration.searchsorted(steps, "right") - 1, 0)) for own in each]
+    each = [own.take(latest(own.iteration, steps)) for own in each]
     count = len(run.ensemble_of_chain) // run.num_ensembles
     position = np.concatenate([own.position[:, :count].swapaxes(0, 1) for own in each])
     kept = min(count, each[0].position.shape[1])

@@ -6,6 +6,7 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from cbsample.diagnostics.finished import FinishedRun
+from cbsample.diagnostics.history import latest
 from cbsample.diagnostics.quantities import by_site
 from cbsample.plots.canvas import (
     Element,
@@ -33,9 +34,7 @@ class _Path(NamedTuple):
     sites: dict[str, np.ndarray]  # (snapshot, particle, ...)
 
     def at(self, step: int, elements: list[Element]) -> list[np.ndarray]:
-        """An ensemble that has settled rests while the others go on."""
-        latest = np.maximum(self.steps.searchsorted(step, "right") - 1, 0)
-        return [values_of(self.sites, element)[latest] for element in elements]
+        return [values_of(self.sites, element)[latest(self.steps, step)] for element in elements]
 
 
 def _warmup_paths(run: FinishedRun) -> list[_Path]:
