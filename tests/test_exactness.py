@@ -63,7 +63,7 @@ def invariance_p_value(kernel):
     warmup = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), mcmc.last_state.ensemble.warmup)
     target = kernel.bind((), {}, None, 0).target
     method = kernel.method(target)
-    exact = law.rvs((NUM_DRAWS, 2), random_state=0)
+    exact = law.rvs((3 * NUM_DRAWS, 2), random_state=0)  # the integrator's own bias is slight
     start = target.evaluate(jnp.asarray(unconstrain(exact), float))
     end, _ = take_steps(lambda key, p: method.step(key, target, p, warmup, 0)[::2], start)
     assert stats.spearmanr(start.position[:, 0], end.position[:, 0]).statistic < 0.5, "barely moved"

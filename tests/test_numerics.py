@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
@@ -149,3 +149,16 @@ def test_the_search_finds_a_precise_covariance_in_many_dimensions():
     variances = np.linalg.svd(found.factor / scales[:, None], compute_uv=False) ** 2
     # Better than the covariance of 3,200 exact draws, whose squared error is d(d + 1)/n.
     assert np.sum((variances - 1) ** 2) < 40 * 41 / 3200
+
+
+@settings(max_examples=5)
+@given(generators, st.floats(0.05, 2.2))
+def test_the_integrator_is_exact_on_a_whitened_gaussian(rng, step):
+    def evaluate(position):
+        return Particles(position, jnp.sum((position - mean) ** 2, axis=1) / 2, position - mean)
+
+    (mean, start, velocity), metric = rng.normal(size=(3, 1, 4)), DenseMetric(np.eye(4))
+    path = langevin.integrate(evaluate, metric, evaluate(start), velocity, np.array([step]), 3)
+    expected = mean + np.cos(3 * step) * (start - mean) + np.sin(3 * step) * velocity
+    np.testing.assert_allclose(path.end.position, expected, atol=1e-9)
+    assert abs(path.energy_error[0]) < 1e-9

@@ -21,11 +21,11 @@ from cbsample.particles import Evaluate, Particles, StepInfo, replace_strays, se
 _SEARCH_WINDOW = 3
 _SEARCH_LEAPFROG_STEPS = 2.9
 _FIRST_WINDOW, _LONGEST_WINDOW = 4, 64
-_TARGET_REJECTION = 0.16
+_TARGET_REJECTION = 0.09  # low, since rejections gather in the tails
 _TARGET_BLOCKED = 0.4
 _FAILURE_PENALTY = 8.0
 _PATIENCE = 4
-_TURN = 1.8  # radians of the slowest oscillation per trajectory; past π/2, to offset rejections
+_TURN = 1.5  # radians of the slowest oscillation per trajectory; noise overstates its period
 
 
 class KineticWarmup(NamedTuple):
@@ -71,7 +71,13 @@ def step(
     plan = langevin.draw_plan(key, state.tuning, particles.position.shape)
     step_sizes = plan.step_sizes * state.step_scales
     path = langevin.integrate(
-        evaluate, state.tuning.metric, particles, plan.velocity, step_sizes, plan.num_steps
+        evaluate,
+        state.tuning.metric,
+        particles,
+        plan.velocity,
+        step_sizes,
+        plan.num_steps,
+        is_whitened=~state.searching,
     )
     # Far from the posterior, a long fall is worth having even if it was integrated roughly.
     fall = jnp.maximum(

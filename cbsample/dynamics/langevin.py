@@ -20,6 +20,7 @@ _MAX_LEAPFROG_STEPS = 512
 _DIVERGENT_ENERGY_ERROR = 1000.0  # as in NUTS
 _DURATION_JITTER = 0.35
 _STEP_JITTER = 0.15
+_LARGEST_ANGLE = 2.2  # towards π the kick grows without bound
 _SHORT_STEP_PROB = 0.02
 _REFINEMENTS = 3, 8
 FAILED_ENERGY_ERROR = 5.0
@@ -66,19 +67,26 @@ def integrate(
     velocity: Array,
     step_sizes: Array,
     num_steps: Array,
+    is_whitened: Array | bool = True,
 ) -> Trajectory:
-    """Leapfrog all particles in lockstep, each with its own step size."""
+    """Leapfrog all particles in lockstep, each with its own step size.
+
+    If the metric whitens the target, drifts of sin h and kicks of tan(h/2) follow its Gaussian part
+    exactly, whatever its mean. Any drift and kick are reversible and keep volume.
+    """
     step = step_sizes[:, None]
+    angle = jnp.clip(step * is_whitened, 1e-4, _LARGEST_ANGLE)
+    drift, kick = step * (jnp.sin(angle) / angle), step * (jnp.tan(angle / 2) / angle)
 
     def energy(point: Particles, velocity: Array) -> Array:
         return (point.potential - particles.potential) + jnp.sum(velocity**2, axis=1) / 2
 
     def leapfrog(_: Array, carry: tuple[Trajectory, Array]) -> tuple[Trajectory, Array]:
         path, force = carry
-        halfway = path.velocity + step / 2 * force
-        end = evaluate(path.end.position + step * metric.colour(halfway))
+        halfway = path.velocity + kick * force
+        end = evaluate(path.end.position + drift * metric.colour(halfway))
         force = -metric.whiten_gradient(end.gradient)
-        velocity = halfway + step / 2 * force
+        velocity = halfway + kick * force
         error = energy(end, velocity) - initial_energy
         # A cliff in the potential with no matching force is a forbidden region in disguise.
         calm = jnp.sum(velocity**2, axis=1) / 2 < initial_energy + _DIVERGENT_ENERGY_ERROR / 2
