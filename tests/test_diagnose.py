@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from cbsample import CBS, MFLD, ConvergenceWarning, diagnose
-from cbsample.diagnostics import bias
+from cbsample.diagnostics import bias, history
 from cbsample.diagnostics.convergence import assess, start_is_harmless
 from cbsample.diagnostics.report import Concern, Report
 from cbsample.diagnostics.statistics import statistics
@@ -227,3 +227,12 @@ def test_site_names_stay_text_in_a_notebook():
     assert "<script>" not in html
     assert html.count("&lt;script&gt;$a_b$") == 4
     assert "mathjax_ignore" in html
+
+
+def test_the_history_of_an_ensemble_that_grew_keeps_its_first_particles():
+    def snapshots(iteration, size):
+        one = np.ones(1)
+        return history.Snapshots(iteration * one, np.ones((1, size, 2)), one, one, one, 0 * one)
+
+    (found,) = history.by_ensemble([snapshots(0, 16), snapshots(1, 64)])
+    assert found.position.shape == (2, 16, 2)

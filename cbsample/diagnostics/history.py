@@ -50,6 +50,9 @@ def latest(iterations: np.ndarray, steps: Any) -> Any:
 
 
 def join(parts: Sequence[Snapshots]) -> Snapshots:
+    """An ensemble may have grown on starting again, and then its first particles are kept."""
+    count = min(part.position.shape[1] for part in parts)
+    parts = [part._replace(position=part.position[:, :count]) for part in parts]
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
