@@ -19,6 +19,7 @@ MORE_DRAWS = "Raise `num_samples`, or let `cbsample.MCMC` choose it."
 
 _FALSE_ALARM_RATE = 1e-3  # of each test of significance, over all quantities together
 _HARMLESS_DRIFT = 0.2  # sds
+_NUM_SUSPECTS, _SCREENED_DRAWS = 3, 2048
 _LONG_STAY = 25  # times the usual one
 _SD_ERROR_FACTOR = 2.2  # over the error that `target_ess` Gaussian draws have
 _MAX_KURTOSIS = 30  # beyond it the sd may not exist, so waiting for it is futile
@@ -116,6 +117,17 @@ def _find_stuck(quantities: Quantities, is_judged: np.ndarray) -> list[Concern]:
         f"draws, at a point whose most extreme quantity is {name}."
     )
     return [Concern("stuck", site, evidence, _STUCK)]
+
+
+def suspects(draws: PyTree) -> np.ndarray | None:
+    """The draws of the few quantities that move least in a step, if there are many more."""
+    columns = Quantities(draws).columns
+    if len(columns) <= 3 * _NUM_SUSPECTS or columns.shape[2] < MIN_DRAWS:
+        return None
+    recent = columns[..., -max(MIN_DRAWS, _SCREENED_DRAWS // columns.shape[1]) :].astype(float)
+    with np.errstate(all="ignore"):
+        moves = np.mean(np.diff(recent) ** 2, axis=(1, 2)) / recent.var(axis=(1, 2))
+    return np.moveaxis(columns[np.argsort(moves)[:_NUM_SUSPECTS]], 0, -1)
 
 
 def assess(

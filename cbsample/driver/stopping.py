@@ -7,15 +7,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cbsample.diagnostics.convergence import Assessment, assess
+from cbsample.diagnostics.convergence import Assessment, assess, suspects
 from cbsample.driver.progress import Plan
 from cbsample.driver.run import Run
+from cbsample.particles import PyTree
 
-# The first draws for each effective one, and the least and most by which a look extends the run.
-_BOLD_LOOKS, _FRUGAL_LOOKS = (1.6, 1.15, 2.5), (1.2, 1.1, 1.3)
+# The first draws for each effective one, the least and most by which a look extends the run, and
+# the most draws that are kept for each effective one.
+_BOLD_LOOKS, _FRUGAL_LOOKS = (1.6, 1.15, 2.5, 7), (1.2, 1.1, 1.3, 40)
+_FEWEST_KEPT = 4
 _FEWEST_DRAWS = 32
 _MAX_SD_EXTENSION = 3
-_MAX_DRAWS_PER_ESS = 32
 _MAX_DRAW_BYTES = 2**30
 
 
@@ -32,15 +34,23 @@ def draw_until_converged(
     warmup_cost = run.progress.warmed_up.num_evaluations
     num_chains = len(run.ensemble_of_chain)
     # A look costs as much as many evaluations of a JAX model, and less than few of a simulator.
-    first, least, most = _FRUGAL_LOOKS if run.target.simulators else _BOLD_LOOKS
+    first, least, most, most_kept = _FRUGAL_LOOKS if run.target.simulators else _BOLD_LOOKS
     if run.progress.plan.target_ess != target_ess:
         wanted = max(_FEWEST_DRAWS, math.ceil(first * target_ess / num_chains))
         run.update(plan=Plan(target_ess, wanted))
+
+    def judge(draws: PyTree) -> Assessment:
+        return assess(draws, run.ensemble_of_chain, target_ess, run.method.couples_chains)
+
     while True:
         _, wanted, last_step = run.progress.plan
         complete = run.draw_to(wanted, budget)
         draws = run.draws()["z"]
-        found = assess(draws, run.ensemble_of_chain, target_ess, run.method.couples_chains)
+        # If a few slow quantities fall short, that is enough to know.
+        slowest = suspects(draws) if complete else None
+        found = None if slowest is None else judge(slowest)
+        if found is None or not any(p.kind in ("ess", "rhat") for p in found.problems):
+            found = judge(draws)
         run.bar.set_postfix_str(f"ESS {found.min_ess:.0f}/{target_ess}", refresh=False)
         if not complete:
             return Ending(not found.problems, found)
@@ -56,9 +66,10 @@ def draw_until_converged(
             return None
 
         # Draws this correlated lose almost nothing by thinning, which bounds time and memory.
-        draws_per_ess = run.progress.num_draws * num_chains / max(target_ess, 100 * num_chains)
-        large = sum(leaf.nbytes for leaf in jax.tree.leaves(draws)) > _MAX_DRAW_BYTES
-        thins = draws_per_ess > (4 if large else _MAX_DRAWS_PER_ESS)
+        growth = np.clip(1.1 * shortfall, least, most)
+        draws_per_ess = growth * run.progress.num_draws / max(target_ess / num_chains, 100)
+        large = growth * sum(leaf.nbytes for leaf in jax.tree.leaves(draws)) > _MAX_DRAW_BYTES
+        thins = draws_per_ess > (_FEWEST_KEPT if large else most_kept)
         progress = run.progress.thinned() if thins else run.progress
-        wanted = math.ceil(progress.num_draws * np.clip(1.1 * shortfall, least, most))
+        wanted = math.ceil(progress.num_draws * growth)
         run.progress = progress._replace(plan=Plan(target_ess, wanted, last_step))
