@@ -43,9 +43,10 @@ def test_a_transport_inverts_and_knows_its_volume(rng):
     assert np.ptp(here - true) < 1e-3
 
 
+@pytest.mark.parametrize("may_compile", [False, True])
 @pytest.mark.parametrize("has_gradient", [False, True])
 @given(rng=generators)
-def test_descent_and_differences_recover_a_gaussian(has_gradient, rng):
+def test_descent_and_differences_recover_a_gaussian(has_gradient, may_compile, rng):
     mean = 10 * rng.normal(size=4)
     root = stats.ortho_group.rvs(4, random_state=rng) * np.geomspace(0.3, 10, 4)
 
@@ -56,7 +57,7 @@ def test_descent_and_differences_recover_a_gaussian(has_gradient, rng):
     oracle = Oracle(target, has_gradient)
     position, factor = np.zeros(4), np.eye(4)
     for _ in range(2):  # the first descent may underrate a direction
-        ends = descend(oracle, position[None], factor[None], 5000, lambda _, v: v < -1)
+        ends = descend(oracle, position[None], factor[None], 5000, [], may_compile)
         peak, is_sure = measure(oracle, *(part[0] for part in ends))
         position, factor = peak.position, peak.factor
     assert is_sure and peak.potential < 0.05

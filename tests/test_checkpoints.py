@@ -8,11 +8,9 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 import warnings
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -21,6 +19,7 @@ import pytest
 from cbsample import CBS, KSDMFLD, MFLD, CheckpointError, ConvergenceWarning
 from cbsample.driver.checkpoints.checkpoint import Checkpoint
 from cbsample.driver.checkpoints.store import Store
+from cbsample.driver.run import Run
 from tests import simulated, victim
 from tests.helpers import KEY, Y, assert_posterior, chains, driver, fit, model
 from tests.simulated import assert_same_draws
@@ -38,8 +37,9 @@ def stop_after(monkeypatch):
     """A clock by which `max_seconds` has passed after so many chunks."""
 
     def set_clock(num_chunks):
-        ticks = itertools.chain([time.monotonic()] * num_chunks, itertools.repeat(np.inf))
-        monkeypatch.setattr("cbsample.driver.run.time", SimpleNamespace(monotonic=ticks.__next__))
+        ticks = itertools.chain([False] * num_chunks, itertools.repeat(True))
+        is_late = property(lambda run: next(ticks) and run.max_seconds < np.inf)
+        monkeypatch.setattr(Run, "is_late", is_late)
 
     return set_clock
 

@@ -51,6 +51,13 @@ def test_one_mode(kernel, shape, first, second):
         assert not isinstance(atlas(mcmc), Modes)
 
 
+def test_an_ensemble_that_straddles_a_mode_without_mass_starts_again():
+    mcmc = driver(MFLD(awkward.model))
+    for seed in range(20):  # about one in five straddles it
+        mcmc.run(jax.random.key(seed), "islands")
+        assert mcmc.num_evaluations < 50_000
+
+
 def test_looking_for_modes_costs_an_easy_posterior_under_a_fifth(kernel):
     with_it, without = (fit(kernel(awkward.model, find_modes=b), "normal") for b in (True, False))
     assert_same_draws(with_it, without)

@@ -3,17 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
+from cbsample import CBS, blackbox
 from cbsample.adaptation import regression
+from cbsample.dynamics.atlas import Straightened, atlas_in
 from cbsample.dynamics.consensus import Consensus, Proposal
 from cbsample.dynamics.surrogate import delayed_step
 from cbsample.particles import Known, Particles, select
 from cbsample.targets.target import mark_invalid
-from tests.helpers import KEY
+from tests.helpers import KEY, assert_moments, chains, driver
 from tests.test_exactness import FALSE_ALARM, NUM_DRAWS, smallest_p_value
 
 LAW = stats.gumbel_r(0, [1, 2])
@@ -87,3 +91,17 @@ def test_the_surrogate_has_no_false_peak_far_away(distance):
     centre = surrogate.estimate(inspect, jnp.zeros((1, 2)))
     far = np.linalg.norm(ring, axis=1) > 20
     assert np.all(surrogate.estimate(inspect, ring)[far] > centre)
+
+
+def test_a_simulator_of_many_dimensions_is_mapped_early(x64):
+    def skewed():
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (41,)))
+        numpyro.factor("y", box(x))
+
+    box = blackbox(lambda x: np.sum(3 * x - np.exp(np.minimum(x, 99)), axis=1), vectorized=True)
+    mcmc = driver(CBS(skewed, find_modes=False), target_ess=500)
+    mcmc.run(KEY)
+    total = chains(mcmc)["x"].sum(axis=2)
+    assert_moments(total, 41 * special.digamma(3), (41 * special.polygamma(1, 3)) ** 0.5)
+    assert isinstance(atlas_in(mcmc.last_state.ensemble.warmup), Straightened)
+    assert box.num_calls < 100_000

@@ -146,6 +146,8 @@ def _refit(old: Proposal, moments: Moments, noise: Array) -> tuple[Proposal, Arr
     change = jnp.sum(excess**2)
     # Follow less of the change, the more of it noise would explain.
     trust = jnp.clip(1 - 0.5 * noise / change, 0.3, 0.98)
+    if dimension > search.FEW_DIMENSIONS:  # so many terms say well how much is noise
+        trust = jnp.clip(1 - noise / change, 0.02, 0.98)
     factor = matmul(old.consensus.factor, jnp.linalg.cholesky(identity + trust * excess))
     # A Student-t's kurtosis is (ν − 2)/(ν − 4) of a Gaussian's. The cap keeps some tail in reserve.
     kurtosis = fourth / (jnp.trace(second) ** 2 + 2 * jnp.sum(second**2))
@@ -177,6 +179,8 @@ def _close_window(
     # The error shows up as rejections, so it is worth pooling until it is small, if that is cheap.
     at_longest = fit.window.length == _LONGEST_WINDOW
     precise = (error < leniency * (0.12 + dimension / 100)) | at_longest
+    if dimension > search.FEW_DIMENSIONS:  # a better fit would cost more than it saves
+        precise |= fit.proposal.innovation == 1
     settled = window.has_settled(fit.window, summary) & ~jnp.any(stray) & precise
     settled &= (change < 0.3 + 6 * noise) | at_longest
     length = window.next_length(fit.window, _LONGEST_WINDOW)

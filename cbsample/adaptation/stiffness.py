@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from cbsample.adaptation import metric_fit
 from cbsample.dynamics.metric import Metric
+from cbsample.keys import new_key
 from cbsample.particles import Evaluate, Particles
 
 _MOST_PAIRS = 256
@@ -26,7 +27,7 @@ def _unit(direction: Array) -> Array:
 
 
 def guess(frequency: Array | float, particles: Particles) -> Stiffness:
-    direction = jax.random.normal(jax.random.key(0), particles.position.shape)
+    direction = jax.random.normal(new_key(0), particles.position.shape)
     return Stiffness(jnp.asarray(frequency, float), _unit(direction))
 
 

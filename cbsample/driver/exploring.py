@@ -14,13 +14,15 @@ from cbsample.exploration import scout, straighten
 from cbsample.exploration.oracle import Oracle, Paid
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.base import EnsembleKernel
-from cbsample.kernels.ensemble import Trouble
+from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.targets.problem import Problem
 
 _APART = 4.0  # sds
+_MANY, _NEARLY_ALL = 0.2, 0.97  # of the particles
 _STEPS_TO_SETTLE = 200  # that a warm-up of fixed length must have left
 _USUAL_ESS = 2000
 _PATIENCE = 3  # with slow draws that are cheap, since a map must be compiled
+_VERY_SLOW = 8
 
 
 class Explorer:
@@ -58,37 +60,53 @@ class Explorer:
         position, potential = (np.stack(part, 1, dtype=float) for part in zip(*each, strict=True))
         return position.reshape(-1, self._dimension), potential.ravel()
 
-    def _finish(
-        self, oracle: Oracle, atlas: Atlas | None, trouble: int = 0, mended: int = 0, **changes: Any
-    ) -> bool:
-        """Commit a stage, and say whether warm-up goes on in its atlas."""
-        run, ensembles = self._run, list(self._run.ensembles)
-        iteration = max(run.iterations)
-        is_lone = isinstance(atlas, Modes) and len(atlas.means) == 1
-        method = run.plain_method if is_lone or atlas is None else run.plain_method.charted(atlas)
+    def _astray(self, mode: Modes) -> list[int]:
+        """The ensembles to start again, if only one mode has mass."""
+        ensembles = self._run.ensembles
+        inside = np.array([_share_within(mode, e.particles.position) for e in ensembles])
+        is_missed = inside.mean() < _MANY
+        if self._num_warmup is not None:
+            return list(range(len(ensembles) * is_missed))
+        # One that settled elsewhere may be in a better mode. If not, it is found to be lost.
+        is_astray = (inside < _NEARLY_ALL) & ~np.array([e.warmup.settled for e in ensembles])
+        is_astray[0] |= is_missed
+        return np.flatnonzero(is_astray).tolist()
+
+    def _restart(self, atlas: Atlas, iteration: int) -> dict[int, Ensemble]:
+        run, restarted = self._run, {}
+        if isinstance(atlas, Modes) and len(atlas.means) == 1:
+            method, chosen = run.plain_method, self._astray(atlas)
+        else:
+            method, chosen = run.plain_method.charted(atlas), list(range(len(run.ensembles)))
         limit = self._num_warmup
         if limit is None:
             limit = iteration + method.patience(self._dimension)
-        # The others may be in a better mode than a lone one. If not, they are found to be lost.
-        count = 1 if is_lone and self._num_warmup is None else len(ensembles)
-        for index in range(0 if atlas is None else count):
+        size = self._kernel.ensemble_size(method, self._dimension, run.num_particles)
+        for index in chosen:
             key = jax.random.fold_in(run.keys[index], -1 - iteration + 2**32)
             start = draw_from(jax.random.fold_in(key, 0), atlas, run.num_particles)
-            new = self._kernel.start_ensemble(
-                key, method, self._problem, start, limit, run.num_particles
-            )
+            new = self._kernel.start_ensemble(key, method, self._problem, start, limit, size)
             new = new._replace(iteration=new.iteration + np.int32(iteration))
-            ensembles[index] = life.succeed(ensembles[index], new)
+            restarted[index] = life.succeed(run.ensembles[index], new)
+        return restarted
+
+    def _finish(
+        self, oracle: Oracle, atlas: Atlas | None, trouble: int = 0, mended: int = 0, **changes: Any
+    ) -> bool:
+        """Commit a stage, and say whether warm-up goes on from its atlas."""
+        run, iteration = self._run, max(self._run.iterations)
+        restarted = {} if atlas is None else self._restart(atlas, iteration)
+        ensembles = [restarted.get(index, old) for index, old in enumerate(run.ensembles)]
         ensembles[0] = life.charge(ensembles[0], oracle.cost, trouble, mended)
         progress = run.progress._replace(ensembles=ensembles, paid=(), **changes)
-        if atlas is not None:
+        if restarted:
             if progress.num_draws:
                 run.superseded = progress
             progress = progress.back_in_warmup(run.first_thinning)
             progress = progress._replace(next_review=iteration + FIRST_REVIEW)
         run.progress = progress
         run.commit(run.ensembles)
-        return atlas is not None
+        return bool(restarted)
 
     def _scout(self, budget: int) -> bool:
         run = self._run
@@ -107,14 +125,16 @@ class Explorer:
         found = scout.find_modes(
             self._generator(), oracle, self._problem, starts, min(wanted, room), room, warm
         )
-        modes = found.modes
-        if modes is not None and not found.is_multimodal and _holds(modes, starts):
-            modes = None
         trouble = life.trouble_of(found)
-        return self._finish(oracle, modes, trouble, Trouble.UNSCOUTED, has_scouted=True)
+        return self._finish(oracle, found.modes, trouble, Trouble.UNSCOUTED, has_scouted=True)
 
-    def _fit(self, budget: int) -> bool:
+    def _fit(self, budget: int, slowness: float) -> bool:
+        """`slowness` is the cost of the draws, over the tolerable one."""
         run, oracle = self._run, self._oracle()
+        # Gradients follow a ridge, so the larger maps seldom save the seconds that they take.
+        is_thorough = not oracle.has_gradient or slowness > _VERY_SLOW
+        if run.progress.num_fits and not is_thorough:
+            return False
         is_late = self._num_warmup is not None and (
             max(run.iterations) + _STEPS_TO_SETTLE > self._num_warmup
         )
@@ -127,7 +147,7 @@ class Explorer:
             run.update(num_fits=MAX_FITS)
             return False
         chart, misfit = straighten.straighten(
-            self._generator(), oracle, *self._particles(), run.progress.misfit
+            self._generator(), oracle, *self._particles(), run.progress.misfit, is_thorough
         )
         return self._finish(
             oracle,
@@ -149,22 +169,24 @@ class Explorer:
         """Whether the ensembles have started again, because one consensus was not enough."""
         run = self._run
         tolerable = run.method.tolerable_cost(self._dimension)
-        is_slow = tolerable < np.inf and any(
-            loops.draw_cost(run.method, ensemble) > tolerable for ensemble in run.ensembles
+        slowness = 0.0
+        if tolerable < np.inf:
+            slowness = max(float(loops.draw_cost(run.method, e)) for e in run.ensembles) / tolerable
+        is_early = not run.progress.num_fits and all(
+            run.method.wants_early_map(ensemble.warmup) for ensemble in run.ensembles
         )
+        is_slow = slowness > 1 or is_early
         if not run.progress.has_scouted and (is_slow or has_ended) and self._scout(budget):
             return True
-        return is_slow and self._fit(budget)
+        return is_slow and self._fit(budget, slowness)
 
     def review_sampling(self, budget: int, evaluations_to_come: float) -> bool:
         tolerable = _USUAL_ESS * self._run.plain_method.tolerable_cost(self._dimension)
-        if not self._run.target.simulators:
-            tolerable *= _PATIENCE
-        is_slow = evaluations_to_come > tolerable and self._num_warmup is None
-        return is_slow and self._fit(budget)
+        slowness = evaluations_to_come / tolerable
+        is_slow = slowness > (1 if self._run.target.simulators else _PATIENCE)
+        return is_slow and self._num_warmup is None and self._fit(budget, slowness)
 
 
-def _holds(modes: Modes, position: np.ndarray) -> bool:
-    """Whether many of the particles are in the first mode."""
-    white = (position - np.asarray(modes.means)[0]) @ np.asarray(modes.whiteners)[0].T
-    return bool(np.quantile(np.mean(white**2, axis=1), 0.2) < _APART**2)
+def _share_within(mode: Modes, position: Array) -> float:
+    white = (np.asarray(position) - np.asarray(mode.means)[0]) @ np.asarray(mode.whiteners)[0].T
+    return float(np.mean(np.mean(white**2, axis=1) < _APART**2))

@@ -1,7 +1,6 @@
 """One call of `MCMC.run` or `MCMC.warmup`: its arguments bound and checked, and its phases."""
 
 import math
-import time
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
@@ -12,15 +11,18 @@ from jax import Array
 from numpyro.util import is_prng_key
 from tqdm import tqdm
 
+from cbsample.driver.devices import Clock, mesh_of, spread
 from cbsample.driver.exploring import Explorer
+from cbsample.driver.memory import refuse_if_too_many
 from cbsample.driver.progress import MAX_FITS, Progress, WarmedUp
 from cbsample.driver.run import MAX_STARTS, Collected, Run
 from cbsample.driver.settings import Settings
 from cbsample.driver.stopping import Ending, draw_until_converged
 from cbsample.dynamics.atlas import Atlas
-from cbsample.kernels.base import EnsembleKernel, as_typed_key
+from cbsample.kernels.base import EnsembleKernel
 from cbsample.kernels.ensemble import Ensemble, Trouble, charge
 from cbsample.kernels.state import EnsembleState
+from cbsample.keys import own_key, usual_key
 from cbsample.methods.charted import matching
 from cbsample.particles import PyTree
 from cbsample.simulators.simulator import watching
@@ -41,7 +43,8 @@ class Job:
         collected: Collected,
         bar: tqdm,
     ) -> None:
-        deadline = time.monotonic() + (settings.max_seconds or math.inf)
+        mesh = mesh_of(settings.devices)
+        clock = Clock(mesh)
         if not is_prng_key(rng_key):
             raise TypeError(
                 f"`rng_key` must be one JAX key, like `jax.random.key(0)`, but it is {rng_key!r}."
@@ -60,17 +63,36 @@ class Job:
         self._init_params, self._chain_shape = init_params, chain_shape
         asked = (settings.num_chains or count) // count
         self.problem = kernel.bind(*arguments, init_params, len(chain_shape), asked)
-        target = self.problem.target
+        self.problem.target = target = spread(self.problem.target, mesh)
         if (model := self.problem.model) and model.reported <= {*collected.dropped}:
             raise ValueError("`extra_fields` drops every site. Keep one to judge convergence by.")
         method = kernel.method(target)
-        self._size = kernel.ensemble_size(method, target.layout.size, asked)
-        num_chains = settings.chains_per_ensemble(count, self._size, kernel.stops_on_objective)
+        self.num_particles = kernel.ensemble_size(method, target.layout.size, asked)
+        num_chains = settings.chains_per_ensemble(
+            count, self.num_particles, kernel.stops_on_objective
+        )
         self._start_keys, keys, self.spare_key = _derive_keys(rng_key, count)
+        limit = settings.max_seconds or math.inf
         self.run = Run(
-            method, target, keys, num_chains, settings.thinning, collected, bar, deadline
+            method, target, keys, num_chains, settings.thinning, collected, bar, clock, limit
         )
         self._explorer = Explorer(kernel, self.problem, self.run, keys[0], settings.num_warmup)
+
+    def check_room(self) -> None:
+        """Refuse a request for more draws than memory holds, before any work is done."""
+        run, settings = self.run, self.settings
+        if settings.max_seconds is not None:  # the lengths may be meant as "until then"
+            return
+        num_chains = self.num_ensembles * run.num_chains
+        if settings.num_samples:
+            count, option = num_chains * (settings.num_samples // settings.thinning), "num_samples"
+        elif self.kernel.stops_on_objective:
+            count, option = num_chains * _ENSEMBLE_DRAWS, "num_particles"
+        else:
+            count, option = settings.target_ess, "target_ess"
+        default = run.plain_method.default_budget(self.num_particles)
+        count = min(count, settings.sampling_budget(default, 0))
+        refuse_if_too_many(count, option, run.target, run.collected)
 
     @cached_property
     def starts(self) -> list[Start]:
@@ -87,18 +109,20 @@ class Job:
             limit = method.patience(self.problem.target.layout.size)
         key = self._start_keys[index][attempt]
         start = self.starts[index] if start is None else start
-        return self.kernel.start_ensemble(key, method, self.problem, start, limit, self._size)
+        return self.kernel.start_ensemble(
+            key, method, self.problem, start, limit, self.num_particles
+        )
 
     def watching(self) -> AbstractContextManager:
         return watching(self.run.target.simulators, self.run.failures)
 
     def _start(self, budget: int) -> None:
         run, thinning = self.run, self.settings.thinning
-        if self._stored is not None and run.resume(self._stored.ensemble, self._size):
+        if self._stored is not None and run.resume(self._stored.ensemble, self.num_particles):
             if run.is_warming_up:
                 run.progress = run.progress.back_in_warmup(thinning)
             return
-        needed = 2 * self.num_ensembles * self._size
+        needed = 2 * self.num_ensembles * self.num_particles
         if budget < needed:
             raise ValueError(
                 f"`max_evaluations` is {self.settings.max_evaluations}, but starting the ensembles "
@@ -118,7 +142,7 @@ class Job:
     def warm_up(self) -> None:
         """Go on from the run's progress or the stored state, or else from new ensembles."""
         run, settings = self.run, self.settings
-        budget = settings.warmup_budget(run.plain_method.default_budget(self._size))
+        budget = settings.warmup_budget(run.plain_method.default_budget(self.num_particles))
         if not run.ensembles:
             self._start(budget)
         if (ended := run.progress.warmed_up) is not None:
@@ -166,7 +190,7 @@ class Job:
         run, settings = self.run, self.settings
         ended = run.progress.warmed_up
         assert ended is not None
-        spent, default = ended.num_evaluations, run.plain_method.default_budget(self._size)
+        spent, default = ended.num_evaluations, run.plain_method.default_budget(self.num_particles)
         budget = spent + settings.sampling_budget(default, spent - run.inherited)
         run.bar.set_description_str("sample", refresh=False)
         run.bar.unit = "draw"
@@ -183,5 +207,5 @@ class Job:
 @partial(jax.jit, static_argnums=1)
 def _derive_keys(rng_key: Array, num_ensembles: int) -> tuple[list, list[Array], Array]:
     """Each ensemble's keys for starting, its key for stepping, and a key for a later run."""
-    *rows, spare = jax.random.split(as_typed_key(rng_key), (num_ensembles + 1, 1 + MAX_STARTS))
-    return [list(row[1:]) for row in rows], [row[0] for row in rows], spare[0]
+    *rows, spare = jax.random.split(own_key(rng_key), (num_ensembles + 1, 1 + MAX_STARTS))
+    return [list(row[1:]) for row in rows], [row[0] for row in rows], usual_key(spare[0])

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cbsample.compiling import compiled
 from cbsample.diagnostics import history
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
@@ -44,7 +45,7 @@ def _write(block: Any, index: Array, new: Any) -> Any:
     return jax.tree.map(lambda rows, row: rows.at[index].set(row), block, new)
 
 
-@jax.jit
+@compiled
 def warm_up(
     key: Array,
     method: Method,
@@ -93,7 +94,7 @@ def report(target: Target, ensemble: Ensemble, num_chains: int) -> dict[str, Any
     return {"z": sites, **chain_fields(ensemble, num_chains)}
 
 
-@partial(jax.jit, static_argnames="num_chains")
+@partial(compiled, static_argnames="num_chains")
 def draw(
     key: Array,
     method: Method,

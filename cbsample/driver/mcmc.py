@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,8 @@ class MCMC(numpyro.infer.MCMC):
     :param num_ensembles: how many ensembles warm up independently. By default two, or the
         smallest factor of an odd `num_chains`. For a functional, one.
     :param thinning: keep one draw in this many.
+    :param devices: devices to shard the particles over, such as `jax.devices()`. If they are of
+        several processes, each must make the same call.
     :param progress_bar: whether to show one.
 
     After a run, `num_warmup`, `num_samples`, `num_chains` and `thinning` show what was used,
@@ -81,6 +83,7 @@ class MCMC(numpyro.infer.MCMC):
         num_chains: int | None = None,
         num_ensembles: int | None = None,
         thinning: int = 1,
+        devices: Sequence[Any] | None = None,
         progress_bar: bool = True,
     ) -> None:
         if not isinstance(kernel, EnsembleKernel):
@@ -98,6 +101,7 @@ class MCMC(numpyro.infer.MCMC):
             thinning,
             max_seconds,
             checkpoint,
+            devices,
         )
         super().__init__(
             kernel,
@@ -119,6 +123,11 @@ class MCMC(numpyro.infer.MCMC):
         if "_settings" in self.__dict__ and name in vars(self._settings):
             self._settings: Settings = dataclasses.replace(self._settings, **{name: value})
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices belong to a process, so a copy runs on the default one."""
+        settings = dataclasses.replace(self._settings, devices=None)
+        return super().__getstate__() | {"devices": None, "_settings": settings}
 
     @property
     def problems(self) -> list[Concern]:
@@ -202,6 +211,8 @@ class MCMC(numpyro.infer.MCMC):
             job = Job(
                 self.sampler, settings, rng_key, arguments, init_params, stored, collected, bar
             )
+            if samples:
+                job.check_room()
             try:
                 with keeping(job):
                     yield job

@@ -10,7 +10,7 @@ from cbsample.exploration.oracle import Paid
 from cbsample.kernels.ensemble import Ensemble, Trouble
 
 Block = dict[str, Any]  # every collected field, as (chain, draw, ...) on the host
-FIRST_REVIEW = 48  # steps of warm-up before asking whether one consensus is enough
+FIRST_REVIEW = 27  # steps of warm-up before asking whether one consensus is enough
 MAX_FITS = 2
 
 

@@ -1,6 +1,5 @@
 """One run of several independent ensembles, steered from the host between compiled chunks."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from operator import itemgetter
@@ -57,7 +56,8 @@ class Run:
         thinning: int,
         collected: Collected,
         bar: tqdm,
-        deadline: float,
+        clock: Callable[[], float],
+        max_seconds: float,
     ) -> None:
         self.plain_method, self.target, self.keys = method, target, keys
         self.num_chains, self.collected, self.bar = num_chains, collected, bar
@@ -66,8 +66,8 @@ class Run:
         self.inherited = 0  # evaluations that earlier calls made
         self.failures = FailureLog()
         self.after_chunk: Callable[[], None] = lambda: None
-        self._deadline = deadline
-        self._lengths = chunk_lengths(target.simulators)
+        self._clock, self.max_seconds = clock, max_seconds
+        self._lengths = chunk_lengths(target, clock)
         self._has_told_of_noise = False
 
     @property
@@ -133,8 +133,12 @@ class Run:
                     + "".join(map(str, latest.kept[:1]))
                 )
 
+    @property
+    def is_late(self) -> bool:
+        return self._clock() > self.max_seconds
+
     def check_time(self) -> None:
-        if time.monotonic() > self._deadline:
+        if self.is_late:
             raise OutOfTime
 
     def _each(self, loop: Callable, *arguments: Any) -> list[Any]:
@@ -143,12 +147,13 @@ class Run:
         return for_each(
             lambda i: loop(self.keys[i], method, self.target, self.ensembles[i], *arguments),
             len(self.keys),
-            self.target.simulators,
+            self.target,
         )
 
     def resume(self, stacked: Ensemble, num_particles: int) -> bool:
         """Take over stored ensembles, unless they were tuned for another posterior."""
-        if stacked.particles.position.shape[1:] != (num_particles, self.target.layout.size):
+        _, size, dimension = stacked.particles.position.shape
+        if size < num_particles or dimension != self.target.layout.size:  # a chart may add some
             return False
         if (stacked.health is None) == bool(self.target.simulators):
             return False
@@ -169,7 +174,7 @@ class Run:
         False if some ensemble only stopped because it had reached the iteration `pause`.
         """
         share = min(budget, UNLIMITED) // len(self.ensembles)
-        for length in chunk_lengths(self.target.simulators) if self.is_warming_up else ():
+        for length in chunk_lengths(self.target, self._clock) if self.is_warming_up else ():
             tuned = self._each(loops.warm_up, length, pause, share)
             ensembles, objectives, *_, finished = zip(*tuned, strict=True)
             new = np.asarray(objectives[0])[: int(ensembles[0].iteration) - self.iterations[0]]
@@ -211,7 +216,7 @@ class Run:
 
     def skip_to(self, iteration: int, budget: int) -> None:
         """Take frozen steps without keeping them, for the rest of a warm-up of fixed length."""
-        for length in chunk_lengths(self.target.simulators):
+        for length in chunk_lengths(self.target, self._clock):
             # Those that are behind catch up first, so that the result ignores the chunks' lengths.
             behind = min(self.iterations)
             goal = min(n for n in [*self.iterations, max(iteration, behind + 1)] if n > behind)

@@ -1,8 +1,11 @@
 """The options of `cbsample.MCMC`, checked, and what follows from them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from cbsample.driver.devices import mesh_of
 from cbsample.driver.run import UNLIMITED
 from cbsample.errors import check_count, check_number, check_optional_count
 
@@ -22,6 +25,7 @@ class Settings:
     thinning: int
     max_seconds: float | None
     checkpoint: str | os.PathLike | None
+    devices: Sequence[Any] | None
 
     def __post_init__(self) -> None:
         self.thinning = check_count("thinning", self.thinning, 1)
@@ -34,6 +38,12 @@ class Settings:
             self.max_seconds = check_number("max_seconds", self.max_seconds, allow_zero=False)
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise TypeError(f"`checkpoint` must be a file's path, but it is {self.checkpoint!r}.")
+        mesh = mesh_of(self.devices)
+        if self.checkpoint is not None and mesh is not None and mesh.is_multi_process:
+            raise ValueError(
+                "Several processes cannot share a `checkpoint`. Leave it out, or pass "
+                "`devices=jax.local_devices()`."
+            )
         if self.num_chains and self.num_chains % (self.num_ensembles or 1):
             raise ValueError(
                 f"{self.num_chains} chain(s) cannot be shared among {self.num_ensembles} "

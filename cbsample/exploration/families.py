@@ -17,6 +17,7 @@ from cbsample.exploration.quadratic import fit_quadratic
 
 _MOST_COEFFICIENTS = 1500  # a fit takes their number cubed
 _FEW_LEADERS = 3
+_FOR_SIMULATORS = 6, 2000  # leaders and coefficients of a sparse map, since calls cost more
 _TRIES = 3  # from random frames, since a fit can end in a local minimum
 
 
@@ -45,6 +46,12 @@ class Family:
     def is_nonlinear(self) -> np.ndarray:
         kinds = [name in ("bend", "log_scale", "offset") for name in Transport._fields]
         return np.repeat(kinds, [mask.sum() for mask in self._masks])
+
+    @cached_property
+    def is_tail(self) -> np.ndarray:
+        """Whether each coefficient is a skew or a weight of tails."""
+        columns = np.nonzero(self._masks.shape)[1]
+        return np.append(np.zeros(self.size - len(columns), bool), columns >= 2)
 
     @property
     def size(self) -> int:
@@ -169,17 +176,20 @@ def _led_by_curvature(
     return frame._replace(factor=frame.factor @ np.linalg.eigh(curvature)[1][:, ::-1])
 
 
-def candidates(dimension: int) -> list[tuple[Family, Callable[..., Frame]]]:
+def candidates(oracle: Oracle) -> list[tuple[Family, Callable[..., Frame]]]:
     """The families to try, cheapest first, each with the function that gives its frame."""
 
-    def largest(counts: range, *densities: bool) -> list[Family]:
-        families = (Family(dimension, n, is_dense) for is_dense in densities for n in counts)
-        return [family for family in families if family.size <= _MOST_COEFFICIENTS][:1]
+    dimension = oracle.dimension
+
+    def largest(counts: range, is_dense: bool, most: int = _MOST_COEFFICIENTS) -> list[Family]:
+        families = (Family(dimension, n, is_dense) for n in counts)
+        return [family for family in families if family.size <= most][:1]
 
     if dimension > _MOST_COEFFICIENTS // 8:
         return []
     few = min(_FEW_LEADERS, max(dimension - 1, 1))
-    by_sites = largest(range(few, few - 1, -1), True) or largest(range(few, 0, -1), False)
+    leaders, most = _FOR_SIMULATORS if oracle.target.simulators else (few, _MOST_COEFFICIENTS)
+    by_sites = largest(range(few, few - 1, -1), True) or largest(range(leaders, 0, -1), False, most)
     by_curvature = largest(range(min(dimension - 1, 16), min(dimension // 2, few) - 1, -1), True)
     return [
         *((family, _led_by_sites) for family in by_sites),

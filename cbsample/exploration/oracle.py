@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cbsample.compiling import compiled
 from cbsample.particles import count_evaluations
 from cbsample.targets.target import Target
 
@@ -23,8 +24,7 @@ class Paid(NamedTuple):
     cost: int
 
 
-@jax.jit
-def _evaluate(target: Target, chunks: Array, count: int) -> tuple[Array, Array | None, Array]:
+def _evaluate(target: Target, chunks: Array, count: Any) -> tuple[Array, Array | None, Array]:
     """Potentials, gradients and the cost, of the first `count` chunks."""
 
     def evaluate(position: Array) -> tuple:
@@ -37,6 +37,23 @@ def _evaluate(target: Target, chunks: Array, count: int) -> tuple[Array, Array |
     shapes = jax.eval_shape(evaluate, chunks[0])
     empty = jax.tree.map(lambda x: jnp.zeros((len(chunks), *x.shape), x.dtype), shapes)
     return lax.fori_loop(0, count, fill, empty)
+
+
+_evaluate_compiled = compiled(_evaluate)
+
+
+def evaluate_traced(target: Target, dtype: Any, points: Array) -> tuple[Array, Any, Array]:
+    """As `Oracle.evaluate`, with the cost, inside compiled code. The points fill whole chunks."""
+    cast = points.astype(dtype)
+    is_real = jnp.isfinite(cast).all(axis=1)
+    order = jnp.argsort(~is_real)
+    chunks = cast[jnp.where(is_real[order], order, order[0])].reshape(-1, _CHUNK, cast.shape[1])
+    potential, gradient, cost = _evaluate(target, chunks, -(-is_real.sum() // _CHUNK))
+    rows = jnp.cumsum(is_real) - 1
+    potential = jnp.where(is_real, potential.ravel()[rows], jnp.inf).astype(points.dtype)
+    if gradient is not None:
+        gradient = gradient.reshape(points.shape)[rows].astype(points.dtype)
+    return potential, gradient, cost.sum()
 
 
 class Oracle:
@@ -92,7 +109,8 @@ class Oracle:
             self.cost += known.cost
             return known.potential, None
         chunks = padded.reshape(-1, self.chunk, self.dimension)
-        potential, gradient, cost = _evaluate(self.target, chunks, -(-len(points) // self.chunk))
+        count = -(-len(points) // self.chunk)
+        potential, gradient, cost = _evaluate_compiled(self.target, chunks, count)
         batch = Paid(padded, np.asarray(potential).ravel(), int(np.asarray(cost).sum()))
         self.cost += batch.cost
         self._after_batch(batch)

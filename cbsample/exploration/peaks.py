@@ -1,7 +1,9 @@
 """A mode's Laplace approximation, and whether a ridge of potential parts two of them."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from cbsample.exploration.oracle import Oracle
@@ -28,7 +30,22 @@ class Peak(NamedTuple):
 
     def rise(self, points: np.ndarray) -> np.ndarray:
         """How far above the peak the potential would be, were it quadratic."""
-        return np.sum(((points - self.position) @ self.whitener.T) ** 2, axis=1) / 2
+        white = (points - self.position[..., None, :]) @ self.whitener.mT
+        return (white**2).sum(axis=-1) / 2
+
+
+def stack(peaks: Sequence[Peak], dimension: int, count: int) -> Peak:
+    """With a leading axis of `count`. The padding is NaN, which is like no point."""
+    blank = np.full((dimension, dimension), np.nan)
+    rows = [*peaks, *[Peak(blank[0], np.nan, blank, blank, np.nan)] * (count + 1 - len(peaks))]
+    return jax.tree.map(lambda *parts: np.array(parts)[:count], *rows)
+
+
+def is_known(peaks: Any, points: Any, potentials: Any) -> Any:
+    """Whether each point is in the bulk of one of the stacked peaks, or on its quadratic."""
+    rise, found = peaks.rise(points), potentials - peaks.potential[:, None]
+    is_in_bulk = (rise < 2 + points.shape[1]) & (found > rise / 3)
+    return ((abs(found - rise) < 0.005 * rise) | is_in_bulk).any(axis=0)
 
 
 def _inverse(factor: np.ndarray) -> np.ndarray:

@@ -6,16 +6,18 @@ import jax
 import numpy as np
 from scipy.special import expit
 
+from cbsample.compiling import compiled
 from cbsample.exploration.peaks import Peak
+from cbsample.keys import EXAMPLE_KEY, new_key
 from cbsample.targets.problem import Problem
 from cbsample.targets.program import Program
 
 _PRIOR_BATCH = 256
 
 
-@jax.jit
+@compiled
 def draw_points(draw: Program, seed: int) -> jax.Array:
-    return draw.map(jax.random.split(jax.random.key(seed), _PRIOR_BATCH))
+    return draw.map(jax.random.split(new_key(seed), _PRIOR_BATCH))
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Range:
         is_flat, is_bounded = np.ones(layout.size, bool), np.zeros(layout.size, bool)
         if model is not None:
             if model.latent_shapes.keys() - model.improper:
-                prior = Program.trace(model.draw_prior, jax.random.key(0))
+                prior = Program.trace(model.draw_prior, EXAMPLE_KEY)
             for name, entries in layout.unflatten(np.arange(layout.size)).items():
                 is_flat[entries], is_bounded[entries] = (
                     name in model.improper,

@@ -6,6 +6,7 @@ evaluation each, and new descents start where the potential is lower than they e
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +14,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from cbsample.dynamics.atlas import Modes
-from cbsample.exploration.descent import descend
+from cbsample.exploration.descent import MOST_COMPILED, descend
 from cbsample.exploration.oracle import Oracle
-from cbsample.exploration.peaks import Peak, are_apart, measure
+from cbsample.exploration.peaks import Peak, are_apart, is_known, measure, stack
 from cbsample.exploration.probes import Range
 from cbsample.targets.problem import Problem
 
@@ -47,8 +48,11 @@ def _effort(dimension: int) -> float:
 
 
 class _Scout:
-    def __init__(self, rng: np.random.Generator, oracle: Oracle, where: Range) -> None:
+    def __init__(
+        self, rng: np.random.Generator, oracle: Oracle, where: Range, may_compile: bool
+    ) -> None:
         self.rng, self.oracle, self.where = rng, oracle, where
+        self._descend = partial(descend, oracle, may_compile=may_compile)
         self.peaks: list[Peak] = []
         self.probes, self.potentials = np.zeros((0, oracle.dimension)), np.zeros(0)
 
@@ -85,11 +89,8 @@ class _Scout:
         return np.array([peak.potential for peak in self.peaks])
 
     def is_known(self, points: np.ndarray, potentials: np.ndarray) -> np.ndarray:
-        known, bulk = np.zeros(len(points), bool), 2 + self.oracle.dimension
-        for peak in self.peaks:
-            rise, found = peak.rise(points), potentials - peak.potential
-            known |= (np.abs(found - rise) < 0.005 * rise) | ((rise < bulk) & (found > rise / 3))
-        return known
+        stacked = stack(self.peaks, self.oracle.dimension, len(self.peaks))
+        return is_known(stacked, points, potentials)
 
     def _keep(self, rows: np.ndarray) -> None:
         self.probes, self.potentials = self.probes[rows], self.potentials[rows]
@@ -126,7 +127,7 @@ class _Scout:
         if not len(points):
             return
         factors, limit = np.tile(guess, (len(points), 1, 1)), self.oracle.cost + budget
-        ends = descend(self.oracle, points, factors, limit - budget / 4, self.is_known)
+        ends = self._descend(points, factors, limit - budget / 4, self.peaks)
         for end in sorted(zip(*ends, strict=True), key=lambda end: end[1]):
             if self.oracle.cost < limit:
                 with suppress(np.linalg.LinAlgError):  # a degenerate point is no peak
@@ -147,7 +148,7 @@ class _Scout:
                 if all(peak.rise(other.position[None])[0] > _SAME_PEAK for other in self.peaks):
                     self.peaks.append(peak)
                 return
-            ends = descend(self.oracle, position[None], peak.factor[None], limit, self.is_known)
+            ends = self._descend(position[None], peak.factor[None], limit, self.peaks)
             if not len(ends.position):
                 return
             position, level, factor = (part[0] for part in ends)
@@ -192,10 +193,13 @@ def find_modes(
 
     `ensembles` has the positions and potentials of any that have warmed up.
     """
-    scout = _Scout(rng, oracle, Range.of(problem))
+    may_compile = bool(ensembles) and not oracle.target.program.structure.calls_host
+    scout = _Scout(rng, oracle, Range.of(problem), may_compile)
+    first = starts[: scout.num_descents(0.3 * budget)]
+    first = first[:MOST_COMPILED] if ensembles else first  # warm particles lead to few peaks
     with np.errstate(all="ignore"):
         guess = _spread(starts)
-        scout.descend_from(starts[: scout.num_descents(0.3 * budget)], guess, 0.7 * budget)
+        scout.descend_from(first, guess, 0.7 * budget)
         scout.look_further(max(budget - oracle.cost, 0.3 * budget), guess, limit / 4)
 
         effort = max(budget, _effort(oracle.dimension))

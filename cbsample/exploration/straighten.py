@@ -19,7 +19,8 @@ from cbsample.exploration.families import Family, Frame, candidates
 from cbsample.exploration.oracle import Oracle
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_KEPT = 4, 14, 6
-_FEWEST_DRAWS, _STEPS_PER_ROUND = 64, 8
+_STEPS_PER_ROUND = 8
+_ROUNDS_BEFORE_SPARSE_FIT, _TAIL_RIDGE = 2, 100.0
 _OVERDISPERSION = 1.3  # of every second draw, so that the tails are fitted too
 _EXCELLENT, _GOOD, _FAIR, _USELESS, _NOISE = 0.02, 0.15, 0.25, 0.8, 0.1  # misfits
 
@@ -62,11 +63,11 @@ class _Regression:
     """Points are in a frame's coordinates. The first are the particles, and stay."""
 
     def __init__(
-        self, family: Family, frame: Frame, position: np.ndarray, potentials: np.ndarray
+        self, family: Family, frame: Frame, position: np.ndarray, potentials: np.ndarray, batch: int
     ) -> None:
         points = frame.whiten(position)
         self.family, self.num_particles = family, len(points)
-        self.batch = max(_FEWEST_DRAWS, family.size // 2)
+        self.batch = batch
         room = _ROUNDS_KEPT * self.batch
         self.points = np.vstack([points, np.zeros((room, family.dimension))])
         self.potentials = np.append(potentials, np.full(room, np.inf))
@@ -102,6 +103,8 @@ class _Regression:
     def _improve(self, relevance: np.ndarray, scale: float) -> bool:
         # Close to an L1 penalty: stray nonlinear terms wreck the tails.
         ridge = np.where(self.family.is_nonlinear, 1 / np.hypot(self.coefficients, 0.02), 1)
+        if not self.family.is_dense:  # among so many, some tail would explode by chance
+            ridge *= np.where(self.family.is_tail, _TAIL_RIDGE, 1)
         ridge = np.append(ridge, 0)
 
         def judge(unknowns: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -125,14 +128,20 @@ class _Regression:
         )
         for _ in range(8):
             damping = ridge + self.damping * (1e-3 * np.diag(normal) + 1 / scale**2)
-            factor = scipy.linalg.cho_factor(normal + np.diag(damping + 1e-10 * np.diag(normal)))
-            trial = unknowns + scipy.linalg.cho_solve(factor, pull)
+            # NumPy's, since SciPy has a BLAS of its own, whose threads would compete.
+            factor = np.linalg.cholesky(normal + np.diag(damping + 1e-10 * np.diag(normal)))
+            trial = unknowns + scipy.linalg.cho_solve((factor.T, False), pull)
             if (new := judge(trial)[0]) < loss:
                 self.coefficients, self.level = trial[:-1], trial[-1]
                 self.damping /= 4
                 return new < 0.995 * loss
             self.damping = min(5 * self.damping, 1e4)
         return False
+
+
+def _batch(oracle: Oracle, family: Family) -> int:
+    """The draws in a round. More of them reach further down a funnel's neck."""
+    return max(oracle.batch, family.size // 2)
 
 
 def _fit(
@@ -143,9 +152,12 @@ def _fit(
     position: np.ndarray,
     potential: np.ndarray,
 ) -> Fit:
-    data = _Regression(family, frame, position, potential)
-    widths = np.where(np.arange(data.batch) % 2, _OVERDISPERSION, 1)[:, None]
+    data = _Regression(family, frame, position, potential, _batch(oracle, family))
+    # In many dimensions, a slight excess in each already leaves the bulk.
+    wide = min(_OVERDISPERSION, 1 + 1.2 / family.dimension**0.5)
+    widths = np.where(np.arange(data.batch) % 2, wide, 1)[:, None]
     misfits: list[float] = []
+    trusted, trusted_spread = data.coefficients, np.inf
     for round_ in range(_MOST_ROUNDS):
         white = widths * rng.normal(size=(data.batch, family.dimension))
         points = np.asarray(_colour(family, data.coefficients, white), float)
@@ -153,6 +165,15 @@ def _fit(
         misfits.append(_misfit(residuals[::2]))
         # A round's misfit is noisy, so it is the last two that count.
         recent = np.mean(misfits[-2:])
+        if not family.is_dense:
+            if round_ < _ROUNDS_BEFORE_SPARSE_FIT:
+                continue
+            # The robust loss ignores draws that went far astray, so they cannot mend the map.
+            spread = np.nan_to_num(np.ptp(np.quantile(residuals, [0.2, 0.8])), nan=np.inf)
+            if spread > 1.5 * trusted_spread + 0.5:
+                data.coefficients = (data.coefficients + 2 * trusted) / 3
+                continue
+            trusted, trusted_spread = data.coefficients, spread
         data.refit()
         stalled = len(misfits) >= 8 and recent > 0.9 * np.mean(misfits[-5:-2])
         if len(misfits) >= _FEWEST_ROUNDS and (recent < _EXCELLENT or (stalled and recent < 0.4)):
@@ -161,9 +182,9 @@ def _fit(
 
 
 def most_evaluations(oracle: Oracle) -> int:
-    sizes = [family.size for family, _ in candidates(oracle.dimension)]
     return sum(
-        _MOST_ROUNDS * (max(size // 2, _FEWEST_DRAWS) + oracle.chunk) + size for size in sizes
+        _MOST_ROUNDS * (_batch(oracle, family) + oracle.chunk) + family.size
+        for family, _ in candidates(oracle)
     )
 
 
@@ -173,11 +194,13 @@ def straighten(
     position: np.ndarray,
     potential: np.ndarray,
     present_misfit: float,
+    is_thorough: bool,
 ) -> tuple[Straightened | None, float]:
     """A chart for these particles' posterior, unless the present one is better, and its misfit."""
     best = Fit(min(_USELESS, present_misfit + _NOISE), None)
+    tries = candidates(oracle)[: None if is_thorough else 1]
     with np.errstate(all="ignore"):
-        for number, (family, make_frame) in enumerate(candidates(oracle.dimension)):
+        for number, (family, make_frame) in enumerate(tries):
             try:
                 frame = make_frame(rng, oracle, family, position, potential)
                 fit = _fit(rng, oracle, family, frame, position, potential)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbsample.functionals.base import Functional, check_rows
+from cbsample.keys import EXAMPLE_KEY, new_key, usual_key
 from cbsample.particles import Particles, PyTree
+from cbsample.targets.batching import gathered, sharded
 from cbsample.targets.program import Program
 from cbsample.targets.rows import Rows
 from cbsample.targets.target import (
@@ -72,7 +74,7 @@ class Objective(Target):
         scale = jnp.broadcast_to(jnp.asarray(functional.scale, float), (layout.size,))
         if functional.data is None:
             stream = functional.stream
-            program = trace(lambda key: (stream(key),) if stream else (), jax.random.key(0))
+            program = trace(lambda key: (stream(usual_key(key)),) if stream else (), EXAMPLE_KEY)
             return cls(program, layout, None, scale, None, None)
 
         size = check_rows("`data`", functional.data)
@@ -113,7 +115,7 @@ class Objective(Target):
     def evaluate_as_is(self, position: Array) -> Particles:
         """On all the data. A stream has no end, so it gives one fixed batch."""
         if self.chunks is None:
-            return _as_particles(position, *_terms(self.program, position, jax.random.key(0)))
+            return _as_particles(position, *_terms(self.program, position, new_key(0)))
         terms = self.chunks.average(lambda rows: _terms(self.program, position, rows))
         return _as_particles(position, *terms)
 
@@ -123,8 +125,8 @@ class Objective(Target):
 
 @jax.jit
 def _terms(program: Program, position: Array, choice: Array) -> tuple[Array, Array]:
-    found = program((position, choice))
-    return found.potential, found.gradient
+    found = program((sharded(program.mesh, position), choice))
+    return gathered(program.mesh, (found.potential, found.gradient))
 
 
 def _as_particles(position: Array, value: Array, gradient: Array) -> Particles:

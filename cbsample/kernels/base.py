@@ -26,6 +26,7 @@ from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.scouting import scout_for_any_chain
 from cbsample.kernels.state import USUAL_FIELDS, EnsembleState, announce, chain_fields
+from cbsample.keys import new_key, own_key
 from cbsample.methods.base import Method
 from cbsample.methods.charted import matching
 from cbsample.particles import PyTree, when
@@ -143,11 +144,11 @@ class EnsembleKernel(MCMCKernel):
                 f"`num_particles` is {size}, but {num_chains} chain(s) in {dimension} "
                 f"dimension(s) need at least {needed}. Raise it, or leave it out."
             )
-        if size * dimension > _MAX_ENSEMBLE_VALUES:
+        if (values := method.largest_array(size, dimension)) > _MAX_ENSEMBLE_VALUES:
             raise ValueError(
-                f"{size:,} particles in {dimension:,} dimensions need {size * dimension:,} values "
-                f"for each copy, and the limit is {_MAX_ENSEMBLE_VALUES:,}. Lower `num_particles`, "
-                "or use `MFLD`, whose memory is linear in the dimension."
+                f"{size:,} particles in {dimension:,} dimensions need {values:,} values for each "
+                f"copy of their state, and the limit is {_MAX_ENSEMBLE_VALUES:,}. Lower "
+                "`num_particles`, or use `MFLD`, whose memory is linear in the dimension."
             )
         return size
 
@@ -165,9 +166,8 @@ class EnsembleKernel(MCMCKernel):
         problem: Problem,
         start: Start,
         num_warmup: int,
-        num_chains: int,
+        size: int,
     ) -> Ensemble:
-        size = self.ensemble_size(method, problem.target.layout.size, num_chains)
         with watching(problem.target.simulators, failures := FailureLog()):
             ensemble = life.start(key, method, problem.target, start, num_warmup, size)
             if not is_traced(ensemble) and int(ensemble.trouble) & Trouble.NO_START:
@@ -195,24 +195,23 @@ class EnsembleKernel(MCMCKernel):
         with jax.core.eval_context():
             problem = self.bind(model_args, model_kwargs, init_params, len(chain_shape), num_chains)
             method = self.method(problem.target)
+            size = self.ensemble_size(method, problem.target.layout.size, num_chains)
             if is_traced(rng_key) and init_params is None:
                 start = self.start_of(problem, None, chain_shape)
                 if not (is_traced((problem.target, start)) or problem.target.simulators):
-                    self.start_ensemble(
-                        jax.random.key(0), method, problem, start, num_warmup, num_chains
-                    )
+                    self.start_ensemble(new_key(0), method, problem, start, num_warmup, size)
             found, oracle = scout.Findings(), self.oracle(problem.target)
             if self.scouts(method, problem.target):
                 budget = method.scouting_budget(oracle.dimension)
                 found = scout_for_any_chain(oracle, problem, self.init_strategy, budget)
         start = self.start_of(problem, init_params, chain_shape)
         rng_key, key = _split(rng_key)
-        size = self.ensemble_size(method, problem.target.layout.size, num_chains)
         may_move = found.is_multimodal or self.init_strategy is init_to_uniform
         if found.modes is not None and init_params is None and may_move:
             start = draw_from(jax.random.fold_in(key, 1), found.modes, size)
         if found.modes is not None and found.is_multimodal:
             method = method.charted(found.modes)
+            size = self.ensemble_size(method, problem.target.layout.size, size)
         ensemble = self.start_ensemble(key, method, problem, start, num_warmup, size)
         ensemble = life.charge(ensemble, oracle.cost, life.trouble_of(found))
         return _pack(problem.target, ensemble, rng_key, self.model is not None)
@@ -270,19 +269,14 @@ class EnsembleKernel(MCMCKernel):
         return constrain
 
 
-def as_typed_key(key: Array) -> Array:
-    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return key if is_typed else jax.random.wrap_key_data(key)
-
-
 @jax.jit
 def _split(rng_key: Array) -> tuple[Array, Array]:
     """The next value of `state.rng_key`, in the same form, and one key to use now."""
     if is_prng_key(rng_key):
         following, key = jax.random.split(rng_key)
-        return following, as_typed_key(key)
+        return following, own_key(key)
     keys = jax.random.split(rng_key[0], len(rng_key) + 1)
-    return keys[1:], as_typed_key(keys[0])
+    return keys[1:], own_key(keys[0])
 
 
 @partial(jax.jit, static_argnames="has_sites")

@@ -8,7 +8,7 @@ from cbsample.errors import check_flag, check_number, refuse_options
 from cbsample.kernels.base import EnsembleKernel
 from cbsample.methods import surrogate
 from cbsample.methods.base import Method
-from cbsample.methods.consensus import AdjustedConsensus, UnadjustedConsensus
+from cbsample.methods.consensus import AdjustedConsensus, MappedConsensus, UnadjustedConsensus
 from cbsample.targets.simulated import SimulatedTarget
 from cbsample.targets.target import Target
 
@@ -68,6 +68,7 @@ class CBS(EnsembleKernel):
     def method(self, target: Target) -> Method:
         if not self.adjust:
             return UnadjustedConsensus(self.alpha, self.beta)
-        if isinstance(target, SimulatedTarget) and target.layout.size <= surrogate.MAX_DIMENSION:
-            return surrogate.SurrogateConsensus()
-        return AdjustedConsensus()
+        if not isinstance(target, SimulatedTarget):
+            return AdjustedConsensus()
+        is_small = target.layout.size <= surrogate.MAX_DIMENSION
+        return surrogate.SurrogateConsensus() if is_small else MappedConsensus()

@@ -13,6 +13,7 @@ from cbsample.errors import check_flag, check_number, check_optional_count, refu
 from cbsample.functionals.base import Functional
 from cbsample.functionals.objective import Objective
 from cbsample.kernels.base import EnsembleKernel, differentiation_mode
+from cbsample.keys import EXAMPLE_KEY, usual_key
 from cbsample.methods import mean_field
 from cbsample.methods.base import Method
 from cbsample.methods.kinetic import KineticLangevin
@@ -191,7 +192,7 @@ class MFLD(EnsembleKernel):
         if init_params is None and self.functional is not None:
             init: Any = self.functional.init
             flatten = problem.target.layout.flatten
-            return Program.trace(lambda key: flatten(init(key)), jax.random.key(0))
+            return Program.trace(lambda key: flatten(init(usual_key(key))), EXAMPLE_KEY)
         return super().start_of(problem, init_params, chain_shape)
 
     def _schedule(self, iteration: Array) -> Array:

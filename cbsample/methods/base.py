@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,11 @@ from cbsample.dynamics.atlas import Atlas
 from cbsample.particles import Particles, StepInfo
 
 Step = tuple[Particles, Any, StepInfo]  # the moved particles, the method's state, and what happened
+
+
+def parallelism() -> int:
+    """The factor by which an ensemble may grow at little cost, which makes warm-up shorter."""
+    return 1 if jax.default_backend() == "cpu" else 8
 
 
 class Method(ABC):
@@ -29,6 +35,9 @@ class Method(ABC):
 
     def min_num_particles(self, dimension: int) -> int:
         return 4
+
+    def largest_array(self, num_particles: int, dimension: int) -> int:
+        return num_particles * dimension
 
     def patience(self, dimension: int) -> int:
         """The warm-up steps after which waiting longer is unlikely to help."""
@@ -57,6 +66,10 @@ class Method(ABC):
     def tolerable_cost(self, dimension: int) -> float:
         """The `draw_cost` above which a nonlinear map is worth fitting."""
         return math.inf
+
+    def wants_early_map(self, warmup: Any) -> bool:
+        """Whether a map would now be cheaper than the rest of warm-up. It is asked on the host."""
+        return False
 
     def charted(self, atlas: Atlas) -> "Method":
         """The method that runs in this atlas. It is needed if either of the above asks for one."""

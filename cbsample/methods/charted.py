@@ -10,6 +10,7 @@ from jax import Array
 
 from cbsample.adaptation import charts
 from cbsample.dynamics.atlas import Atlas, Modes, View, atlas_in, enter, jump
+from cbsample.keys import new_key
 from cbsample.methods.base import Method, Step
 from cbsample.particles import Particles, StepInfo, when
 from cbsample.targets.target import Target
@@ -53,7 +54,7 @@ class Charted(Method):
     def _begin(
         self, target: Target, particles: Particles, atlas: Atlas, census: Any
     ) -> ChartedState:
-        charted = enter(jax.random.key(0), target.evaluate, atlas, particles)[1]
+        charted = enter(new_key(0), target.evaluate, atlas, particles)[1]
         return ChartedState(atlas, self.inner.init_white(charted), census)
 
     def warmup_step(

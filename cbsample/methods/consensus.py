@@ -12,21 +12,26 @@ from cbsample.adaptation import burn_in, window
 from cbsample.adaptation import consensus as adaptation
 from cbsample.dynamics import consensus as dynamics
 from cbsample.dynamics.atlas import Atlas
-from cbsample.methods.base import Method, Step
+from cbsample.methods.base import Method, Step, parallelism
 from cbsample.methods.charted import Charted
 from cbsample.particles import Particles
 from cbsample.targets.target import Target
 
 _EFFECTIVE_FRACTION = 0.5
 _MAX_ADAPTIVE_BETA = 1e4
+_MATRICES = 8  # of d × d, in the state of warm-up
 _LONG_SEARCH = 30.0
+_NEAR = 0.5  # the search's time passes only once it is near the posterior
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AdjustedConsensus(Method):
     def default_num_particles(self, dimension: int) -> int:
-        return max(64, 8 * dimension)
+        return max(64 * parallelism(), 8 * dimension)
+
+    def largest_array(self, num_particles: int, dimension: int) -> int:
+        return max(num_particles, _MATRICES * dimension) * dimension
 
     def patience(self, dimension: int) -> int:
         return 1500 + 20 * dimension
@@ -73,6 +78,27 @@ class AdjustedConsensus(Method):
         proposal = warmup.settling.proposal
         moved, info = dynamics.adjusted_step(key, target.evaluate, particles, proposal)
         return moved, warmup, info
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MappedConsensus(AdjustedConsensus):
+    """For a simulator with too many dimensions for a surrogate.
+
+    Particles need many times d² calls to learn a covariance, and a sparse map far fewer.
+    """
+
+    def default_num_particles(self, dimension: int) -> int:
+        return 4 * dimension
+
+    def scouting_budget(self, dimension: int) -> int:
+        return 350 + 50 * dimension + dimension**2
+
+    def wants_early_map(self, warmup: Any) -> bool:
+        return float(warmup.search.now.time) > _NEAR
+
+    def charted(self, atlas: Atlas) -> Method:
+        return Charted(self, atlas)
 
 
 def _start_burn_in(particles: Particles, _: dynamics.Consensus) -> burn_in.BurnIn:

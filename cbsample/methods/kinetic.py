@@ -10,7 +10,7 @@ from cbsample.adaptation import kinetic, window
 from cbsample.adaptation.kinetic import KineticWarmup
 from cbsample.dynamics import langevin
 from cbsample.dynamics.atlas import Atlas
-from cbsample.methods.base import Method, Step
+from cbsample.methods.base import Method, Step, parallelism
 from cbsample.methods.charted import Charted
 from cbsample.particles import Particles
 from cbsample.targets.target import Target
@@ -23,7 +23,7 @@ PATIENCE = 600
 @dataclass(frozen=True)
 class KineticLangevin(Method):
     def default_num_particles(self, dimension: int) -> int:
-        return NUM_PARTICLES
+        return NUM_PARTICLES * parallelism()
 
     def patience(self, dimension: int) -> int:
         return PATIENCE

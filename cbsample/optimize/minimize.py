@@ -13,6 +13,7 @@ from scipy.optimize import OptimizeResult
 
 from cbsample.errors import check_count, check_number, check_optional_count, refuse_options
 from cbsample.exploration.probes import draw_points
+from cbsample.keys import own_key
 from cbsample.optimize import objective, swarms
 from cbsample.optimize.restarts import Restarts
 from cbsample.particles import PyTree
@@ -113,7 +114,7 @@ def minimize(
     budget = 10_000 * max(dimension, 2) if max_evaluations is None else max_evaluations
     bounded = objective.Objective(target, *jax.device_put((lower, upper)))
     restarts = Restarts(
-        key,
+        own_key(key),
         swarm,
         bounded,
         spread,

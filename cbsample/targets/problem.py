@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer import init_to_median, init_to_uniform, init_to_value
 
+from cbsample.keys import EXAMPLE_KEY
 from cbsample.particles import PyTree
 from cbsample.simulators.failures import FailureLog
 from cbsample.targets.model import BoundModel
@@ -117,7 +118,7 @@ class Problem:
         if is_default and isinstance(self.target, SimulatedTarget):
             from_prior = partial(model.draw_start, init_to_median(num_samples=3))
             draw = partial(_plausible_start, self.target, draw, from_prior)
-        return Program.trace(draw, jax.random.key(0))
+        return Program.trace(draw, EXAMPLE_KEY)
 
     def refuse_start(self, position: Array, failures: FailureLog) -> NoReturn:
         """Raise the reason why these starts, like all the others, are invalid."""

@@ -14,10 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from cbsample.particles import Outcome, PyTree
 from cbsample.simulators.primitive import simulate_p
 from cbsample.targets import interpreter
+from cbsample.targets.batching import in_chunks, largest_array
 from cbsample.targets.blocks import Block, all_steps, is_key, split, unused_steps
 
 
@@ -28,15 +30,12 @@ class _Structure:
         self.block, self.output_tree = block, output_tree
         self._hash = hash((block, output_tree))
         self._identity = object()
-        callbacks = [
-            step
-            for step in all_steps(block)
-            if step.primitive.name in ("pure_callback", "io_callback")
-        ]
-        calls = [step for step in all_steps(block) if step.primitive is simulate_p]
+        steps = list(all_steps(block))
+        callbacks = [s for s in steps if s.primitive.name in ("pure_callback", "io_callback")]
+        calls = [step for step in steps if step.primitive is simulate_p]
         self.simulators = tuple({step.params["simulator"]: None for step in calls})
         self.calls_host = bool(callbacks or calls)
-        self.loops_freely = any(step.primitive.name == "while" for step in all_steps(block))
+        self.loops_freely = any(step.primitive.name == "while" for step in steps)
         self.vectorizes = not any(
             step.params.get("vmap_method", "") is None or step.params.get("ordered")
             for step in callbacks
@@ -62,6 +61,8 @@ class Program:
 
     constants: dict[str, Any]
     structure: _Structure = field(metadata={"static": True})
+    row_values: int = field(metadata={"static": True})  # in the largest array that a call computes
+    mesh: Mesh | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def trace(cls, function: Callable[[PyTree], PyTree], argument: Any) -> "Program":
@@ -75,7 +76,7 @@ class Program:
             for x in found.pop("array", [])
         ]
         packed = {dtype: jax.device_put(np.stack(values)) for dtype, values in found.items()}
-        return cls({"array": arrays, **packed}, structure)
+        return cls({"array": arrays, **packed}, structure, largest_array(traced.jaxpr))
 
     def __call__(self, argument: PyTree) -> PyTree:
         outputs, _ = interpreter.run(*self._bound(argument))
@@ -107,12 +108,22 @@ class Program:
     # Jitted so that each batch shape is traced once, however many loops evaluate it.
     @partial(jax.jit, static_argnames=("axes", "mode"))
     def map(self, arguments: PyTree, axes: Any = 0, mode: str = "__call__") -> PyTree:
-        """Apply the method `mode` to each row. `axes` is 0, or None for a part that rows share."""
+        """Apply the method `mode` to each row. A tuple of `axes` has None for each shared part."""
         function = getattr(self, mode)
-        if self.structure.vectorizes:
-            return jax.vmap(function, (axes,))(arguments)
-        spread = jax.vmap(lambda row: row, (axes,))(arguments)
-        return lax.map(function, spread)
+        if not self.structure.vectorizes:
+            return lax.map(function, jax.vmap(lambda row: row, (axes,))(arguments))
+        batched = jax.vmap(function, (axes,))
+        if self.structure.calls_host:  # its workers want the whole batch
+            return batched(arguments)
+        if axes == 0:
+            return in_chunks(batched, arguments, self.row_values, self.mesh)
+
+        def on_rows(rows: list) -> PyTree:
+            parts = zip(rows, arguments, axes, strict=True)
+            return batched(tuple(shared if axis is None else own for own, shared, axis in parts))
+
+        rows = [None if axis is None else part for part, axis in zip(arguments, axes, strict=True)]
+        return in_chunks(on_rows, rows, self.row_values, self.mesh)
 
     def checksum(self, most_values: int = 2**62) -> Array:
         """A number that changes with the structure and the constants, and between processes.

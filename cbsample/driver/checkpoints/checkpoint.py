@@ -84,6 +84,8 @@ class Checkpoint:
         self._check_probe(probe, np.max(state.arrays.get("ensembles/health/noise", 0.0)))
 
         info, run.num_chains = state.info, state.info["num_chains"]
+        if (potentials := state.arrays.get("ensembles/particles/potential")) is not None:
+            self._job.num_particles = potentials.shape[1]  # the default depends on the backend
         template = jax.eval_shape(partial(self._job.begin, 0, 0, None), _atlas(state.arrays))
         stacked = self._fill({"ensembles": template}, state.arrays, 0, 1)["ensembles"]
         ensembles = [
