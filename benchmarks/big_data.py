@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from scipy.special import expit
 
 import cbsample
-from benchmarks import samplers
+from benchmarks import peers, samplers
 from benchmarks.posteriors import Posterior, is_right
 from benchmarks.tables import print_cells, print_header
 
@@ -99,8 +99,8 @@ def main():
         results = list(subsampled(posterior, batch_size, options.seeds))
         report(f"MFLD, batches of {batch_size:,}, float{64 if x64 else 32}", posterior, results)
     if options.nuts_seconds:
-        limits = {"target_ess": TARGET_ESS, "most_seconds": options.nuts_seconds}
-        result = samplers.peer(posterior, samplers.low_rank_nuts, **limits)(0)
+        limits = {"most_seconds": options.nuts_seconds, "num_copies": 1}
+        result = peers.peer(posterior, TARGET_ESS, peers.low_rank_nuts, **limits)(0)
         report("Low-rank NUTS, float64", posterior, [(result.draws, result.seconds)])
         steps, seconds = default_nuts_progress(posterior, options.nuts_seconds)
         print(f"\nDefault NUTS took {steps} of its 1,000 warm-up steps in {seconds:.0f} s.")

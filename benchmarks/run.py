@@ -1,138 +1,122 @@
-"""Run cbsample and its peers side by side: `python -m benchmarks.run --posteriordb DIR`."""
+"""Time to a target ESS, beside the peers: `python -m benchmarks.run --posteriordb DIR`."""
 
 import argparse
-import time
+import json
+from functools import lru_cache, partial
 from pathlib import Path
-from statistics import geometric_mean
-from typing import NamedTuple
 
 import jax
 import numpy as np
+from loky import get_reusable_executor
 
-from benchmarks import posteriors
-from benchmarks.samplers import SAMPLERS, min_ess
-from benchmarks.tables import print_cells, print_header
+import cbsample
+from benchmarks import large, posteriors, race_report
+from benchmarks.peers import ENSEMBLE_PEERS, GRADIENT_PEERS, ON_CPU
+from benchmarks.samplers import min_ess, ours
 
-DEFAULT_SAMPLERS = [name for name in SAMPLERS if not name.endswith("stock")]
-
-
-class Row(NamedTuple):
-    """One sampler on one posterior. Errors are the worst over seeds, and the rest are medians."""
-
-    right: int
-    warned: int
-    silently_wrong: int
-    mean_error: float
-    sd_error: float
-    bulk_cost: float  # evaluations per effective draw, after warm-up
-    tail_cost: float
-    cold_rate: float  # bulk ESS per second
-    compiled_rate: float
+SAMPLERS = {
+    "MFLD": partial(ours, cbsample.MFLD),
+    "CBS": partial(ours, cbsample.CBS),
+    **GRADIENT_PEERS,
+    **ENSEMBLE_PEERS,
+}
+ON_GPU = ["MFLD", "NUTS-vectorized", "ChEES"]
+_MAX_GRADIENT_FREE_DIMENSION = 30
+_OUTCLASSED = 3  # a peer this many times slower than another gets no more seeds
+_FEWEST_EFFECTIVE = 50
 
 
-def measure(name, posterior, seeds):
-    jax.clear_caches()
-    began = time.perf_counter()
-    run = SAMPLERS[name](posterior)
-    setup_seconds = time.perf_counter() - began
-    cold = run(seeds[0])
-    records = []
-    for result in map(run, seeds):
-        errors, (bulk, tail) = posterior.errors(result.draws), min_ess(result.draws)
-        right, cost = posteriors.is_right(*errors), result.sampling_evaluations
-        rate = bulk / (result.seconds - result.tracing_seconds)
-        flags = right, result.warned, not (right or result.warned)
-        records.append((*flags, *errors, cost / bulk, cost / tail, rate))
-    table = np.array(records, float)
-    # A run that went wrong is usually slow too, and would flatter the others.
-    rated = table[table[:, 0] == 1] if table[:, 0].any() else table
-    bulk_cost, tail_cost, rate = np.median(rated[:, 5:], axis=0)
-    cold_rate = min_ess(cold.draws)[0] / (setup_seconds + cold.seconds)
-    counts, errors = table[:, :3].sum(axis=0).astype(int), table[:, 3:5].max(axis=0)
-    if name.endswith("stock"):  # stock MCMC compiles on every run
-        rate = np.nan
-    return Row(*counts, *errors, bulk_cost, tail_cost, cold_rate, rate)
+@lru_cache(1)
+def load(title, root, cache):
+    if title in large.MODELS:
+        return large.load(title, cache)
+    return posteriors.load(root, title, cache)
 
 
-def print_summary(results, samplers, num_seeds):
-    nuts = [name for name in samplers if name.startswith("NUTS")]
-    print_header(
-        "Sampler",
-        "Right",
-        "Wrong without a warning",
-        "Median evaluations per effective draw",
-        "Cold speed / best NUTS",
-        "Compiled speed / best NUTS",
+@lru_cache(1)
+def prepare(name, target_ess, *source):
+    limits = {"most_seconds": 15} if source[0] in large.MODELS and name in GRADIENT_PEERS else {}
+    return SAMPLERS[name](load(*source), target_ess, **limits)
+
+
+def measure(name, title, seed, options):
+    """One run. It is made in a worker, since compiled code cannot be interrupted."""
+    jax.config.update("jax_enable_x64", not options.float32)
+    source = title, options.posteriordb, options.cache
+    result = prepare(name, options.target_ess, *source)(seed)
+    errors, ess = load(*source).errors(result.draws), min(min_ess(result.draws))
+    # A peer that was stopped early is allowed the errors that go with its ESS.
+    allowance = max(1, options.target_ess / ess) ** 0.5 if name not in ("MFLD", "CBS") else 1
+    return {
+        "seconds": float(result.seconds),
+        "right": bool(ess >= _FEWEST_EFFECTIVE)
+        and posteriors.is_right(*np.divide(errors, allowance)),
+        "warned": result.warned,
+        "cost": result.sampling_evaluations / float(ess),
+        "errors": [float(error) for error in errors],
+    }
+
+
+def race(title, options):
+    """Each sampler's runs on one posterior."""
+    posterior, found = load(title, options.posteriordb, options.cache), {}
+    dimension = (
+        cbsample.MFLD(posterior.model).bind((posterior.data,), {}, None, 0).target.layout.size
     )
-    for name in samplers:
-        rows = [by_sampler[name] for by_sampler in results.values()]
-
-        def ratio(field, name=name):
-            ratios = [
-                getattr(found[name], field) / max(getattr(found[peer], field) for peer in nuts)
-                for found in (results.values() if nuts else ())
-            ]
-            return (
-                f"{geometric_mean(ratios):.2f}" if ratios and np.all(np.isfinite(ratios)) else "-"
-            )
-
-        print_cells(
-            name,
-            f"{sum(row.right for row in rows)}/{num_seeds * len(rows)}",
-            sum(row.silently_wrong for row in rows),
-            f"{np.median([row.bulk_cost for row in rows]):.1f}",
-            ratio("cold_rate"),
-            ratio("compiled_rate"),
-        )
+    for name in options.samplers:
+        is_beyond = name in ("CBS", *ENSEMBLE_PEERS) and dimension > options.gradient_free_limit
+        for seed in range(options.first_seed, options.first_seed + options.seeds * (not is_beyond)):
+            worker = get_reusable_executor(1, timeout=3600)
+            patience = None if name in ("MFLD", "CBS") else options.patience
+            try:
+                run = worker.submit(measure, name, title, seed, options).result(patience)
+            except TimeoutError:
+                worker.shutdown(kill_workers=True)
+                found.setdefault(name, []).append({"timed_out": patience})
+                break
+            found.setdefault(name, []).append(run)
+            print(title, name, seed, run, flush=True)
+            best = race_report.best_peer(found)[1]
+            may_skip = name in GRADIENT_PEERS and name != "NUTS" and not options.all_seeds
+            if may_skip and run["right"] and run["seconds"] > _OUTCLASSED * best:
+                break
+    return {"dimension": dimension, "runs": found}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="DIR")
-    names = list(posteriors.MODELS)
-    parser.add_argument("--posteriors", nargs="+", choices=names, default=names)
-    parser.add_argument("--samplers", nargs="+", choices=list(SAMPLERS), default=DEFAULT_SAMPLERS)
+    names = [*posteriors.MODELS, *large.MODELS]
+    usual = [name for name in SAMPLERS if name != "NUTS-vectorized"] if ON_CPU else ON_GPU
+    parser.add_argument("--posteriors", nargs="*", choices=names, default=names)
+    parser.add_argument("--samplers", nargs="+", choices=list(SAMPLERS), default=usual)
+    parser.add_argument("--target-ess", type=int, default=4000)
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--all-seeds", action="store_true", help="also for outclassed peers")
+    parser.add_argument("--patience", type=float, default=120, help="seconds for a peer's run")
+    parser.add_argument("--gradient-free-limit", type=int, default=_MAX_GRADIENT_FREE_DIMENSION)
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--cache", type=Path, default=Path("build/references"), metavar="DIR")
+    parser.add_argument("--keep", type=Path, metavar="JSON", help="add to these results")
+    parser.add_argument("--plot", type=Path, metavar="PNG")
     options = parser.parse_args()
     if not (options.posteriordb / "posterior_database").is_dir():
         parser.error(
             f"{options.posteriordb} has no posterior_database folder. Pass a clone of posteriordb."
         )
     jax.config.update("jax_enable_x64", not options.float32)
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
-
-    print_header(
-        "Posterior",
-        "Sampler",
-        "Right",
-        "Warned",
-        "Mean error",
-        "Sd error",
-        "Evaluations / bulk ESS",
-        "Evaluations / tail ESS",
-        "ESS/s cold",
-        "ESS/s compiled",
-    )
-    results = {}
+    results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     for title in options.posteriors:
-        posterior = posteriors.load(options.posteriordb, title, options.cache)
-        for name in options.samplers:
-            row = results.setdefault(title, {})[name] = measure(name, posterior, seeds)
-            print_cells(
-                title,
-                name,
-                f"{row.right}/{len(seeds)}",
-                row.warned,
-                f"{row.mean_error:.2f}",
-                f"{row.sd_error:.0%}",
-                *(f"{cost:,.1f}" for cost in (row.bulk_cost, row.tail_cost)),
-                *(f"{rate:,.0f}" for rate in (row.cold_rate, row.compiled_rate)),
-            )
-    print_summary(results, options.samplers, len(seeds))
+        results[title] = race(title, options)
+        if options.keep:
+            options.keep.write_text(json.dumps(results))
+    race_report.print_tables(results)
+    if options.plot:
+        race_report.plot(results, options.plot)
 
 
 if __name__ == "__main__":
+    from benchmarks.run import main
+
     main()
