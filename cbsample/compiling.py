@@ -7,9 +7,12 @@ from typing import Any
 import jax
 
 
+def _is_debugging() -> bool:
+    return jax.config.values["jax_disable_most_optimizations"]
+
+
 def _options() -> dict[str, int] | None:
-    is_debugging = jax.config.values["jax_disable_most_optimizations"]
-    if jax.default_backend() != "cpu" or is_debugging:
+    if jax.default_backend() != "cpu" or _is_debugging():
         return None
     # The lower level compiles a quarter faster, and AVX-512 more than makes up for it.
     return {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}

@@ -12,7 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from cbsample import CBS, KSDMFLD, MFLD
+from cbsample import CBS, KSDMFLD, MFLD, compiling
 from cbsample.driver.devices import mesh_of, spread
 from cbsample.targets import batching
 from tests import member, simulated
@@ -101,3 +101,16 @@ def test_requests_that_are_too_large_are_refused_before_compiling(compilations):
     with pytest.raises(ValueError, match="need 20,000,000,000 values"):
         driver(CBS(wide, num_particles=64)).run(KEY, 50_000)
     assert not {"jit(start)", "jit(warm_up)"} & {*compilations}
+
+
+@pytest.mark.integration
+def test_xla_takes_our_options_also_from_inside_a_trace(monkeypatch):
+    """The other tests turn optimisation off, and the options with it."""
+    monkeypatch.setattr(compiling, "_is_debugging", lambda: False)
+    double = compiling.compiled(lambda x: 2 * x)
+
+    def as_in_a_kernels_init(x):
+        with jax.core.eval_context():
+            return x + float(double(1.0))
+
+    assert jax.jit(as_in_a_kernels_init)(1.0) == 3
