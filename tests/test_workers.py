@@ -5,6 +5,7 @@ The simulators are closures, which travel by value, so that workers import neith
 
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -187,6 +188,7 @@ def test_a_run_survives_a_killed_and_a_hung_dask_worker(simulate, client, tmp_pa
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
 def test_ctrl_c_keeps_the_draws_and_ends_the_calls(simulate, options, tmp_path, monkeypatch):
     parent = os.getpid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 
     def simulator(x):
         if (tmp_path / "now").exists():
