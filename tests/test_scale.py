@@ -111,6 +111,7 @@ def test_xla_takes_our_options_also_from_inside_a_trace(monkeypatch):
 
     def as_in_a_kernels_init(x):
         with jax.core.eval_context():
-            return x + float(double(1.0))
+            found = float(double(1.0))
+        return x + found
 
     assert jax.jit(as_in_a_kernels_init)(1.0) == 3
