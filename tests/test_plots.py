@@ -24,8 +24,9 @@ def test_snapshots_thin_out_and_a_restart_replaces_them():
     np.testing.assert_array_equal(due[:19], [*range(17), 18, 20])
     assert len(due) == 16 + 8 * 8
     steps, ensembles = np.array([0, 1, 2, 0, 1, 0, 1, 1]), np.array([0, 0, 0, 1, 1, 0, 0, 0])
-    first, second = history.by_ensemble([history.Snapshots(steps, *[np.arange(8)] * 4, ensembles)])
-    assert (list(first.position), list(second.position)) == ([5, 7], [3, 4])
+    snapshots = history.Snapshots(steps, np.zeros((8, 2, 1)), *[np.arange(8)] * 3, ensembles)
+    first, second = history.by_ensemble([snapshots])
+    assert (list(first.objective), list(second.objective)) == ([5, 7], [3, 4])
 
 
 def test_the_plots_show_the_run(kernel, tmp_path):
