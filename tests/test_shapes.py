@@ -10,7 +10,7 @@ from scipy import stats
 
 from cbsample import CBS, KSDMFLD, MFLD, ConvergenceWarning
 from cbsample.driver.exploring import Explorer
-from cbsample.dynamics.atlas import Modes, Straightened, atlas_in
+from cbsample.dynamics.atlas import Modes, Straightened, Whitened, atlas_in
 from cbsample.exploration.peaks import Peak
 from cbsample.exploration.probes import Range
 from tests import awkward, simulated
@@ -133,6 +133,25 @@ def test_cbs_straightens_a_banana_and_resumes_in_its_map(tmp_path):
     x = chains(mcmc)["x"]
     assert_moments(x[..., 0], 0, 1)
     assert_moments(x[..., 1] - x[..., 0] ** 2, 0, 0.1)
+
+
+def test_mfld_whitens_many_correlations_and_resumes_in_its_chart(tmp_path):
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(150, 150)))[0]
+    scales = np.logspace(-1, 1, 150)
+
+    def potential(x):
+        return jnp.sum((x @ axes / scales - 1) ** 2) / 2
+
+    mcmc, again = (
+        driver(MFLD(potential_fn=potential), checkpoint=tmp_path / "run") for _ in range(2)
+    )
+    for each in (mcmc, again):
+        each.run(KEY, init_params=np.zeros(150))
+    assert isinstance(atlas(mcmc), Whitened)
+    assert mcmc.num_evaluations < 150_000  # a metric of low rank takes over a million
+    assert_same_draws(mcmc, again)
+    for axis in (0, 75, 149):
+        assert_moments(chains(mcmc) @ axes[:, axis], scales[axis], scales[axis])
 
 
 def test_mfld_reaches_the_neck_of_a_funnel():

@@ -1,4 +1,4 @@
-"""When a run looks for modes or fits a nonlinear map, and how its ensembles then start again."""
+"""When a run looks for modes or fits a map, and how its ensembles then start again."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from cbsample.driver import loops
 from cbsample.driver.progress import FIRST_REVIEW, MAX_FITS
 from cbsample.driver.run import Run
 from cbsample.dynamics.atlas import Atlas, Modes, atlas_in, draw_from
-from cbsample.exploration import scout, straighten
+from cbsample.dynamics.metric import Metric
+from cbsample.exploration import scout, straighten, whiten
 from cbsample.exploration.oracle import Oracle, Paid
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.base import EnsembleKernel
@@ -128,6 +129,26 @@ class Explorer:
         trouble = life.trouble_of(found)
         return self._finish(oracle, found.modes, trouble, Trouble.UNSCOUTED, has_scouted=True)
 
+    def _is_late(self) -> bool:
+        limit = self._num_warmup
+        return limit is not None and max(self._run.iterations) + _STEPS_TO_SETTLE > limit
+
+    def _rough_metric(self) -> Metric | None:
+        run = self._run
+        if run.progress.has_whitened or self._dimension > whiten.MAX_DIMENSION or self._is_late():
+            return None
+        gain = whiten.needed_gain(self._dimension)
+        metrics = [run.method.rough_metric(ensemble.warmup, gain) for ensemble in run.ensembles]
+        return metrics[0] if all(metrics) else None
+
+    def _whiten(self, budget: int, metric: Metric) -> bool:
+        if 1.5 * self._run.num_evaluations + whiten.most_evaluations(self._dimension) > budget:
+            return False
+        oracle, factor = self._oracle(), np.asarray(loops.dense_factor(metric), float)
+        with np.errstate(all="ignore"):
+            chart = whiten.whiten(self._generator(), oracle, self._particles()[0], factor)
+        return self._finish(oracle, chart, has_whitened=True)
+
     def _fit(self, budget: int, slowness: float) -> bool:
         """`slowness` is the cost of the draws, over the tolerable one."""
         run, oracle = self._run, self._oracle()
@@ -135,12 +156,9 @@ class Explorer:
         is_thorough = not oracle.has_gradient or slowness > _VERY_SLOW
         if run.progress.num_fits and not is_thorough:
             return False
-        is_late = self._num_warmup is not None and (
-            max(run.iterations) + _STEPS_TO_SETTLE > self._num_warmup
-        )
         has_modes = isinstance(atlas_in(run.ensembles[0].warmup), Modes)
         is_repeat = run.progress.fitted_at == max(run.iterations)  # as on resuming
-        if is_late or is_repeat or has_modes or run.progress.num_fits >= MAX_FITS:
+        if self._is_late() or is_repeat or has_modes or run.progress.num_fits >= MAX_FITS:
             return False
         needed = straighten.most_evaluations(oracle)
         if not needed or 1.5 * run.num_evaluations + needed > budget:
@@ -175,8 +193,14 @@ class Explorer:
         is_early = not run.progress.num_fits and all(
             run.method.wants_early_map(ensemble.warmup) for ensemble in run.ensembles
         )
-        is_slow = slowness > 1 or is_early
-        if not run.progress.has_scouted and (is_slow or has_ended) and self._scout(budget):
+        is_slow, metric = slowness > 1 or is_early, self._rough_metric()
+        if (
+            not run.progress.has_scouted
+            and (is_slow or metric or has_ended)
+            and self._scout(budget)
+        ):
+            return True
+        if metric and self._whiten(budget, metric):
             return True
         return is_slow and self._fit(budget, slowness)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from cbsample.compiling import compiled
 from cbsample.diagnostics import history
+from cbsample.dynamics.metric import Metric
 from cbsample.kernels import ensemble as life
 from cbsample.kernels.ensemble import Ensemble, Trouble
 from cbsample.kernels.state import chain_fields
@@ -123,6 +124,11 @@ def draw(
 
 check_data = jax.jit(life.check_data, static_argnames="count")
 potential = jax.jit(lambda target, position: target.evaluate(position).potential)
+
+
+@jax.jit
+def dense_factor(metric: Metric) -> Array:
+    return metric.colour(jnp.eye(metric.variances().size)).T
 
 
 @jax.jit

@@ -49,6 +49,7 @@ class Progress(NamedTuple):
     edition: int = 0  # rises when earlier draws change
     plan: Plan = Plan()
     has_scouted: bool = True  # for modes; a new run starts without
+    has_whitened: bool = False  # or tried to
     num_fits: int = 0  # of a nonlinear map
     fitted_at: int = -1  # the iteration of the last
     misfit: float = 1.0  # of the map in use

@@ -2,7 +2,7 @@
 
 `Modes` has a chart for each mode. A particle holds a label k and white coordinates u, whose joint
 density is the posterior's times mode k's share of the point (Pompe, Holmes and Łatuszyński).
-`Straightened` has one nonlinear chart.
+`Straightened` has one nonlinear chart, and `Whitened` a linear one.
 """
 
 from functools import partial
@@ -85,7 +85,24 @@ class Straightened(NamedTuple):
         return self.transport.colour(jax.random.normal(key, (count, self.transport.centre.size)))[0]
 
 
-Atlas = Modes | Straightened
+class Whitened(NamedTuple):
+    centre: Array
+    factor: Array  # of the covariance
+    whitener: Array  # its inverse
+
+    def locate(self, key: Array, position: Array) -> tuple[Array, Array]:
+        return jnp.zeros(len(position), int), matmul(position - self.centre, self.whitener.T)
+
+    def place(self, label: Array, white: Array) -> tuple[Array, Array]:
+        return self.centre + matmul(white, self.factor.T), jnp.zeros_like(white[:, 0])
+
+    def draw(self, key: Array, count: int) -> Array:
+        return self.centre + matmul(
+            jax.random.normal(key, (count, self.centre.size)), self.factor.T
+        )
+
+
+Atlas = Modes | Straightened | Whitened
 
 
 @partial(jax.jit, static_argnames="count")

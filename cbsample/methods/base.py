@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbsample.dynamics.atlas import Atlas
+from cbsample.dynamics.metric import Metric
 from cbsample.particles import Particles, StepInfo
 
 Step = tuple[Particles, Any, StepInfo]  # the moved particles, the method's state, and what happened
@@ -59,6 +60,10 @@ class Method(ABC):
         """The evaluations for a first look for modes: under a fifth of an easy run's."""
         return 0
 
+    def autocorrelation_time(self, warmup: Any) -> Array:
+        """In steps, as far as warm-up has seen it. Zero if it is unknown."""
+        return jnp.zeros(())
+
     def draw_cost(self, warmup: Any) -> Array:
         """A low estimate of the evaluations for each effective draw, from warm-up so far."""
         return jnp.zeros(())
@@ -71,8 +76,12 @@ class Method(ABC):
         """Whether a map would now be cheaper than the rest of warm-up. It is asked on the host."""
         return False
 
+    def rough_metric(self, warmup: Any, gain: float) -> Metric | None:
+        """Its metric, if a dense one might save `gain` times the steps. It is asked on the host."""
+        return None
+
     def charted(self, atlas: Atlas) -> "Method":
-        """The method that runs in this atlas. It is needed if either of the above asks for one."""
+        """The method that runs in this atlas. It is needed if any of the above asks for one."""
         raise NotImplementedError
 
     def init_white(self, particles: Particles) -> Any:

@@ -10,6 +10,7 @@ from cbsample.adaptation import kinetic, window
 from cbsample.adaptation.kinetic import KineticWarmup
 from cbsample.dynamics import langevin
 from cbsample.dynamics.atlas import Atlas
+from cbsample.dynamics.metric import LowRankMetric, Metric
 from cbsample.methods.base import Method, Step, parallelism
 from cbsample.methods.charted import Charted
 from cbsample.particles import Particles
@@ -17,6 +18,7 @@ from cbsample.targets.target import Target
 
 NUM_PARTICLES = 32
 PATIENCE = 600
+_FEWEST_STEPS = 2.5  # in a trajectory, under a perfect metric in many dimensions
 
 
 @jax.tree_util.register_dataclass
@@ -40,12 +42,20 @@ class KineticLangevin(Method):
     def scouting_budget(self, dimension: int) -> int:
         return 1500 + 50 * dimension + dimension**2
 
+    def autocorrelation_time(self, warmup: KineticWarmup) -> Array:
+        return window.autocorrelation_time(warmup.window) * ~warmup.searching
+
     def draw_cost(self, warmup: KineticWarmup) -> Array:
-        steps = window.autocorrelation_time(warmup.window) * ~warmup.searching
-        return steps * warmup.tuning.num_steps(0)
+        return self.autocorrelation_time(warmup) * warmup.tuning.num_steps(0)
 
     def tolerable_cost(self, dimension: int) -> float:
         return 60 + dimension
+
+    def rough_metric(self, warmup: KineticWarmup, gain: float) -> Metric | None:
+        metric, step_size, duration = warmup.tuning
+        if not isinstance(metric, LowRankMetric) or warmup.searching:
+            return None
+        return metric if float(duration) / float(step_size) > _FEWEST_STEPS * gain else None
 
     def charted(self, atlas: Atlas) -> Method:
         return Charted(self, atlas)

@@ -15,7 +15,7 @@ from cbsample.driver.checkpoints.identity import describe_difference, identify, 
 from cbsample.driver.checkpoints.store import Record, Store
 from cbsample.driver.job import Job
 from cbsample.driver.progress import Block, Plan, Progress, WarmedUp, count_draws
-from cbsample.dynamics.atlas import Atlas, Modes, Straightened
+from cbsample.dynamics.atlas import Atlas, Modes, Straightened, Whitened
 from cbsample.dynamics.transport import Transport
 from cbsample.errors import CheckpointError
 from cbsample.exploration.oracle import Paid
@@ -36,6 +36,7 @@ _COUNTERS = (
     "num_draws",
     "edition",
     "has_scouted",
+    "has_whitened",
     "num_fits",
     "fitted_at",
     "misfit",
@@ -215,6 +216,8 @@ def _atlas(arrays: dict[str, np.ndarray]) -> Atlas | None:
     found = {name.split("/")[-1]: x[0] for name, x in arrays.items() if "/atlas/" in name}
     if not found:
         return None
+    if "factor" in found:
+        return Whitened(**found)
     return Modes(**found) if "means" in found else Straightened(Transport(**found))
 
 
