@@ -7,10 +7,12 @@ from pathlib import Path
 
 import arviz as az
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import numpyro.infer
 import pytest
+from arviz_stats.base import array_stats
 
 from cbsample import CBS, MFLD, ConvergenceWarning, get_particles
 from cbsample.kernels.state import CHAIN_FIELDS
@@ -48,6 +50,18 @@ def test_chain_methods(kernel, num_chains, chain_method, capsys):
     assert converted.posterior["mu"].shape == (num_chains, 1000)
     mcmc.print_summary()
     assert "rate" in capsys.readouterr().out
+
+
+def test_draws_are_nearly_independent_where_one_step_is_not_enough():
+    def potential(x):
+        return jnp.sum(jnp.exp(x) - 1.5 * x)  # logs of gamma variables
+
+    mcmc = stock(CBS(potential_fn=potential, find_modes=False), num_warmup=1000)
+    mcmc.run(KEY, init_params=np.zeros(10))
+    draws = chains(mcmc)
+    assert mcmc.last_state.i == 3000
+    assert np.median(array_stats.ess(np.moveaxis(draws, 2, 0))) > 1000  # single steps give 450
+    assert_moments(np.exp(draws[..., 0]), 1.5, 1.5**0.5)
 
 
 def test_more_vectorized_chains_than_default_particles():

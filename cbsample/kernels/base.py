@@ -73,7 +73,7 @@ class EnsembleKernel(MCMCKernel):
         self.num_particles = check_optional_count("num_particles", num_particles, 2)
         self.init_strategy = init_strategy
         self.find_modes = check_flag("find_modes", find_modes)
-        self._differentiation = differentiation
+        self._differentiation, self._is_block = differentiation, False
 
     def _sources(self) -> dict[str, Any]:
         return {"model": self.model, "potential_fn": self.potential_fn}
@@ -234,7 +234,10 @@ class EnsembleKernel(MCMCKernel):
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
     ) -> EnsembleState:
         target = self._resume(state, model_args, model_kwargs)
-        return _sample(self._method_for(target, state), target, state, self.model is not None)
+        # A simulator's user counts its calls, and a Gibbs block's target moves in any case.
+        goes_far = not (target.program.structure.calls_host or self._is_block)
+        method = self._method_for(target, state)
+        return _sample(method, target, state, self.model is not None, goes_far)
 
     def refresh(
         self, state: EnsembleState, model_args: tuple, model_kwargs: dict | None
@@ -251,6 +254,7 @@ class EnsembleKernel(MCMCKernel):
         kernel = copy.copy(self)
         kernel.model = wrapper(self.model)
         kernel.find_modes = False  # they would move with the other blocks
+        kernel._is_block = True
         return kernel
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
@@ -300,15 +304,18 @@ def _unpack(state: EnsembleState) -> Ensemble:
     return jax.tree.map(lambda leaf: leaf[0], state.ensemble) if vectorized else state.ensemble
 
 
-@partial(jax.jit, static_argnames="has_sites")
-def _sample(method: Method, target: Target, state: EnsembleState, has_sites: bool) -> EnsembleState:
+@partial(jax.jit, static_argnames=("has_sites", "goes_far"))
+def _sample(
+    method: Method, target: Target, state: EnsembleState, has_sites: bool, goes_far: bool
+) -> EnsembleState:
     rng_key, key = _split(state.rng_key)
     ensemble = _unpack(state)
     suspect = ensemble.checksum != target.checksum()
     ensemble = when(suspect, partial(life.check_data, method, target), ensemble)
     warming = ensemble.is_warming_up
     ensemble = when(warming, partial(life.warm_up, key, method, target), ensemble)
-    advance = partial(life.advance, key, method, target, num_chains=state.potential_energy.size)
+    move = life.advance_far if goes_far and method.is_exact else life.advance
+    advance = partial(move, key, method, target, num_chains=state.potential_energy.size)
     return _pack(target, announce(when(~warming, advance, ensemble)), rng_key, has_sites)
 
 

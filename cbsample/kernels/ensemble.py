@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cbsample.exploration.scout import Findings
 from cbsample.methods.base import Method
@@ -28,6 +28,7 @@ from cbsample.targets.starts import Start, find_starts
 from cbsample.targets.target import Target
 
 _HARMLESS_FAILURE_RATE = 0.01  # cutting this much from a tail moves a mean by 0.03 sd
+_TIMES_A_DRAW, _MOST_STEPS_A_DRAW = 2, 128  # warm-up underrates the autocorrelation time
 
 
 class Trouble(enum.IntFlag):
@@ -199,6 +200,21 @@ def advance(
         spacing = jnp.min(jnp.abs(moved.potential)) * jnp.finfo(moved.potential.dtype).eps
         ensemble = _note(ensemble, Trouble.IMPRECISE, spacing > 0.25)
     return _after_step(method, ensemble, moved, warmup, info)
+
+
+def advance_far(
+    key: Array, method: Method, target: Target, ensemble: Ensemble, num_chains: int
+) -> Ensemble:
+    """One iteration, of enough steps for a draw that is nearly independent of the last."""
+    steps = jnp.ceil(_TIMES_A_DRAW * method.autocorrelation_time(ensemble.warmup))
+    is_kept = ensemble.warmup.settled & (ensemble.iteration >= ensemble.num_warmup)
+    steps = jnp.where(is_kept, jnp.clip(steps, 1, _MOST_STEPS_A_DRAW), 1).astype(jnp.int32)
+
+    def step(index: Array, moved: Ensemble) -> Ensemble:
+        moved = moved._replace(iteration=ensemble.iteration)
+        return advance(jax.random.fold_in(key, index), method, target, moved, num_chains)
+
+    return lax.fori_loop(0, steps, step, ensemble)
 
 
 def _reevaluate(target: Target, ensemble: Ensemble, count: int | None) -> Ensemble:

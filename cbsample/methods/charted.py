@@ -43,6 +43,9 @@ class Charted(Method):
     def step_size(self, particles: Particles, warmup: Any, iteration: Array) -> Array:
         return self.inner.step_size(particles, warmup.inner, iteration)
 
+    def autocorrelation_time(self, warmup: ChartedState) -> Array:
+        return self.inner.autocorrelation_time(warmup.inner)
+
     def max_cost(self, warmup: ChartedState, tuning: bool) -> Array:
         return self.inner.max_cost(warmup.inner, tuning) + isinstance(warmup.atlas, Modes)
 

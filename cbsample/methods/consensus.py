@@ -45,11 +45,13 @@ class AdjustedConsensus(Method):
     def scouting_budget(self, dimension: int) -> int:
         return 900 + 170 * dimension + 6 * dimension**2
 
+    def autocorrelation_time(self, warmup: Any) -> Array:
+        return window.autocorrelation_time(warmup.settling.window)
+
     def draw_cost(self, warmup: Any) -> Array:
         # No Gaussian is at rest on a curved posterior, so a search that goes on is a sign of one.
         searching = jnp.where(warmup.search.now.time > _LONG_SEARCH, jnp.inf, 0)
-        settling = window.autocorrelation_time(warmup.settling.window)
-        return jnp.where(warmup.search.arrived, settling, searching)
+        return jnp.where(warmup.search.arrived, self.autocorrelation_time(warmup), searching)
 
     def tolerable_cost(self, dimension: int) -> float:
         return 25 + dimension

@@ -53,8 +53,11 @@ class SurrogateConsensus(AdjustedConsensus):
     def scouting_budget(self, dimension: int) -> int:
         return 350 + 50 * dimension
 
+    def autocorrelation_time(self, warmup: SurrogateState) -> Array:
+        return super().autocorrelation_time(warmup.tuning)
+
     def draw_cost(self, warmup: SurrogateState) -> Array:
-        return super().draw_cost(warmup.tuning)
+        return AdjustedConsensus().draw_cost(warmup.tuning)
 
     def tolerable_cost(self, dimension: int) -> float:
         return 3 + dimension / 4
