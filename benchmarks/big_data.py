@@ -99,8 +99,8 @@ def main():
         results = list(subsampled(posterior, batch_size, options.seeds))
         report(f"MFLD, batches of {batch_size:,}, float{64 if x64 else 32}", posterior, results)
     if options.nuts_seconds:
-        limits = {"most_seconds": options.nuts_seconds, "num_copies": 1}
-        result = peers.peer(posterior, TARGET_ESS, peers.low_rank_nuts, **limits)(0)
+        nuts = peers.peer(posterior, TARGET_ESS, peers.low_rank_nuts, num_copies=1)
+        result = nuts(0, options.nuts_seconds)
         report("Low-rank NUTS, float64", posterior, [(result.draws, result.seconds)])
         steps, seconds = default_nuts_progress(posterior, options.nuts_seconds)
         print(f"\nDefault NUTS took {steps} of its 1,000 warm-up steps in {seconds:.0f} s.")

@@ -28,7 +28,7 @@ ON_CPU = jax.default_backend() == "cpu"
 _MOST_DRAWS, _MOST_VALUES = 256_000, 2**26
 
 
-def peer(posterior, target_ess, build, num_chains=1, most_seconds=5.0, num_copies=None):
+def peer(posterior, target_ess, build, num_chains=1, num_copies=None):
     """One that has not converged after `most_seconds` of sampling is rated on the draws it has.
 
     `build(potential, dimension)` gives `warm_up(key, starts) -> state` and
@@ -79,7 +79,7 @@ def peer(posterior, target_ess, build, num_chains=1, most_seconds=5.0, num_copie
 
         return timed(lambda: list(threads.map(call, *arguments)))
 
-    def run(seed):
+    def run(seed, most_seconds=5.0):
         keys = (list(row) for row in jax.random.split(jax.random.key(seed), (4000, num_copies)))
         states, warmup_seconds = on_each_core(start, next(keys))
         blocks, evaluations, seconds, next_check = [], 0, 0.0, 1.0
@@ -127,7 +127,8 @@ def numpyro_nuts(potential, dimension, **options):
 def numpyro_ensemble(kernel_class, num_warmup, potential, dimension):
     def started(key, points):
         """Its `init` keeps traced values, so each trace needs its own kernel."""
-        kernel = kernel_class(potential_fn=potential)
+        # Shuffling the walkers would hide their autocorrelation from the ESS.
+        kernel = kernel_class(potential_fn=potential, randomize_split=False)
         state = kernel.init(jax.random.split(key, len(points)), num_warmup, points, (), {})
         return lambda state: kernel.sample(state, (), {}), state
 
@@ -160,6 +161,17 @@ def _each_chain(kernel, key, states):
     return jax.vmap(kernel)(jax.random.split(key, len(states.position)), states)
 
 
+def _descended(potential, points):
+    """A hundred steps of Adam, as MEADS's authors start it, with some of the spread put back."""
+    adam = optax.adam(0.05)
+
+    def update(carry):
+        change, state = adam.update(jnp.nan_to_num(jax.grad(potential)(carry[0])), carry[1])
+        return carry[0] + change, state
+
+    return jax.vmap(lambda x: _repeat(update, (x, adam.init(x)), 100)[0])(points) + 0.1 * points
+
+
 def chees(potential, dimension):
     functions = {}
 
@@ -171,7 +183,7 @@ def chees(potential, dimension):
             log_density, len(points), mass_matrix_estimation="diagonal", max_leapfrog_steps=512
         )
         optimizer = optax.adam(0.05, b1=0, b2=0.95)
-        states, found = adaptation.run(key, points, 0.1, optimizer, 400)[0]
+        states, found = adaptation.run(key, _descended(potential, points), 0.1, optimizer, 400)[0]
         functions.update({name: found.pop(name) for name in list(found) if name.endswith("_fn")})
         return states, found
 
@@ -187,19 +199,9 @@ def meads(potential, dimension, thinning=5):
     def log_density(position):
         return -potential(position)
 
-    def descend(point):
-        """A hundred steps of Adam, as its authors start it."""
-        adam = optax.adam(0.05)
-
-        def update(carry):
-            change, state = adam.update(jnp.nan_to_num(jax.grad(potential)(carry[0])), carry[1])
-            return carry[0] + change, state
-
-        return _repeat(update, (point, adam.init(point)), 100)[0]
-
     def warm_up(key, points):
         adaptation = blackjax.meads_adaptation(log_density, len(points))
-        return tuple(adaptation.run(key, jax.vmap(descend)(points), 1000)[0])
+        return tuple(adaptation.run(key, _descended(potential, points), 1000)[0])
 
     def step(key, carry):
         kernel = blackjax.ghmc(log_density, **carry[1])

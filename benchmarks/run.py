@@ -35,18 +35,17 @@ def load(title, root, cache):
 
 @lru_cache(1)
 def prepare(name, target_ess, *source):
-    limits = {"most_seconds": 15} if source[0] in large.MODELS and name in GRADIENT_PEERS else {}
-    return SAMPLERS[name](load(*source), target_ess, **limits)
+    return SAMPLERS[name](load(*source), target_ess)
 
 
-def measure(name, title, seed, options):
+def measure(name, title, seed, limits, options):
     """One run. It is made in a worker, since compiled code cannot be interrupted."""
     jax.config.update("jax_enable_x64", not options.float32)
     source = title, options.posteriordb, options.cache
-    result = prepare(name, options.target_ess, *source)(seed)
+    result = prepare(name, options.target_ess, *source)(seed, **limits)
     errors, ess = load(*source).errors(result.draws), min(min_ess(result.draws))
     # A peer that was stopped early is allowed the errors that go with its ESS.
-    allowance = max(1, options.target_ess / ess) ** 0.5 if name not in ("MFLD", "CBS") else 1
+    allowance = max(1, options.target_ess / ess) ** 0.5 if name not in race_report.OURS else 1
     return {
         "seconds": float(result.seconds),
         "right": bool(ess >= _FEWEST_EFFECTIVE)
@@ -55,6 +54,16 @@ def measure(name, title, seed, options):
         "cost": result.sampling_evaluations / float(ess),
         "errors": [float(error) for error in errors],
     }
+
+
+def most_seconds(name, title, found):
+    """Of sampling. A peer that matters only if it is the best is stopped soon after that."""
+    most = 15 if title in large.MODELS else 3
+    return np.fmin(most, 2 * race_report.best_peer(found)[1]) if is_optional(name) else most
+
+
+def is_optional(name):
+    return name in GRADIENT_PEERS and name != "NUTS"
 
 
 def race(title, options):
@@ -67,9 +76,14 @@ def race(title, options):
         is_beyond = name in ("CBS", *ENSEMBLE_PEERS) and dimension > options.gradient_free_limit
         for seed in range(options.first_seed, options.first_seed + options.seeds * (not is_beyond)):
             worker = get_reusable_executor(1, timeout=3600)
-            patience = None if name in ("MFLD", "CBS") else options.patience
+            patience, limits = None, {}
+            if name not in race_report.OURS:
+                patience, limits = (
+                    options.patience,
+                    {"most_seconds": most_seconds(name, title, found)},
+                )
             try:
-                run = worker.submit(measure, name, title, seed, options).result(patience)
+                run = worker.submit(measure, name, title, seed, limits, options).result(patience)
             except TimeoutError:
                 worker.shutdown(kill_workers=True)
                 found.setdefault(name, []).append({"timed_out": patience})
@@ -77,7 +91,7 @@ def race(title, options):
             found.setdefault(name, []).append(run)
             print(title, name, seed, run, flush=True)
             best = race_report.best_peer(found)[1]
-            may_skip = name in GRADIENT_PEERS and name != "NUTS" and not options.all_seeds
+            may_skip = is_optional(name) and not options.all_seeds
             if may_skip and run["right"] and run["seconds"] > _OUTCLASSED * best:
                 break
     return {"dimension": dimension, "runs": found}

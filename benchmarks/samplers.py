@@ -2,8 +2,10 @@
 
 import time
 import warnings
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 import cbsample
 from cbsample.diagnostics.convergence import all_statistics
 from cbsample.diagnostics.quantities import Quantities
+from cbsample.kernels.base import EnsembleKernel
+from cbsample.targets.program import Program
 
 
 class Result(NamedTuple):
@@ -52,8 +56,29 @@ class CompileWatch:
 compilations = CompileWatch()
 
 
+@contextmanager
+def tracing():
+    """Gives a list of the seconds that each trace of the model, its prior or its start takes."""
+    seconds = []
+
+    def watched(function):
+        def call(*args, **kwargs):
+            count, began = len(seconds), time.perf_counter()
+            result = function(*args, **kwargs)
+            seconds[count:] = [time.perf_counter() - began]  # in place of any within it
+            return result
+
+        return call
+
+    with (
+        patch.object(EnsembleKernel, "bind", watched(EnsembleKernel.bind)),
+        patch.object(Program, "trace", watched(Program.trace)),
+    ):
+        yield seconds
+
+
 def ours(kernel_class, posterior, target_ess):
-    """The whole call of `run`, with its checks and any overshoot, less the model's trace."""
+    """The whole call of `run`, with its checks and any overshoot, less its tracing."""
     kernel = kernel_class(posterior.model)
     mcmc = cbsample.MCMC(kernel, target_ess=target_ess, progress_bar=False)
     sample = partial(mcmc.run, extra_fields=("num_evaluations",))
@@ -62,9 +87,10 @@ def ours(kernel_class, posterior, target_ess):
         before = None
         while before != compilations.count:
             before = compilations.count
-            with warnings.catch_warnings(action="ignore", category=cbsample.ConvergenceWarning):
+            quiet = warnings.catch_warnings(action="ignore", category=cbsample.ConvergenceWarning)
+            with quiet, tracing() as traces:
                 seconds = timed(sample, jax.random.key(seed), posterior.data)[1]
-        seconds -= min(timed(kernel.bind, (posterior.data,), {}, None, 0)[1] for _ in range(2))
+        seconds -= sum(traces)
         counts = mcmc.get_extra_fields(group_by_chain=True)["num_evaluations"]
         cost = evaluations_after_warmup(counts[:: mcmc.num_chains // mcmc.num_ensembles])
         draws = mcmc.get_samples(True)

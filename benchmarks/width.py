@@ -105,7 +105,9 @@ def minibatches(size):
 
 
 def functional(make, size):
-    return run_kernel(MFLD(functional=make(size), **particles(size, 256)), size)
+    """A fixed number of steps, since the number that it takes to settle depends on the problem."""
+    kernel = MFLD(functional=make(size), **particles(size, 256))
+    return partial(cbsample.MCMC(kernel, num_warmup=300, progress_bar=False).run, KEY)
 
 
 def stein_functional(size):
@@ -128,25 +130,35 @@ def afterwards(function, size):
     return partial(function, run.func.__self__, *run.args[1:])
 
 
+FUNCTIONALS = {
+    "Network": lambda size: functionals.Network(*data(size)),
+    "MMD": lambda size: functionals.MMD(data(size)[0]),
+    "KSD": stein_functional,
+}
 FEATURES = {
     "MFLD": partial(driver, MFLD, 32),
     "CBS": partial(driver, CBS, 160),
     "KSDMFLD": partial(driver, KSDMFLD, 128),
     "bar": partial(driver, MFLD, 32, progress_bar=True),
+    "stock-NUTS": lambda size: stock(numpyro.infer.NUTS, None, size._replace(particles=1)),
     "stock-MFLD": partial(stock, MFLD, 32),
     "stock-CBS": partial(stock, CBS, 160),
     "stock-bar": partial(stock, MFLD, 32, progress_bar=True),
     "potential_fn": from_potential,
     "blackbox": black_box,
     "minibatches": minibatches,
-    "Network": partial(functional, lambda size: functionals.Network(*data(size))),
-    "MMD": partial(functional, lambda size: functionals.MMD(data(size)[0])),
-    "KSD": partial(functional, stein_functional),
+    **{name: partial(functional, make) for name, make in FUNCTIONALS.items()},
     "checkpoint": with_checkpoint,
     "minimize": minimize,
     "ksd": partial(afterwards, lambda m, *data: cbsample.ksd(logistic, m.get_samples(), *data)),
     "to_arviz": partial(afterwards, lambda mcmc, *_: cbsample.to_arviz(mcmc)),
     "diagnose": partial(afterwards, lambda mcmc, *_: cbsample.diagnose(mcmc)),
+}
+
+
+NOT_APPLICABLE = {
+    ("stock-NUTS", "particles × 10"),
+    *((feature, "draws × 10") for feature in (*FUNCTIONALS, "KSDMFLD", "minimize")),
 }
 
 
@@ -156,10 +168,13 @@ def measure(feature, size):
         first, second = (timed(call)[1] for _ in range(2))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     warned = any(each.category is cbsample.ConvergenceWarning for each in caught)
-    return f"{first:.1f}, {second:.2f}, {peak:.1f}" + " (warned)" * warned
+    is_cut_short = feature in FUNCTIONALS
+    return f"{first:.1f}, {second:.2f}, {peak:.1f}" + " (warned)" * (warned and not is_cut_short)
 
 
 def cell(feature, size, patience):
+    if (feature, size) in NOT_APPLICABLE:
+        return "-"
     worker = get_reusable_executor(1, reuse=False, kill_workers=True)
     try:
         return worker.submit(measure, feature, size).result(patience)
