@@ -1,7 +1,7 @@
 """An ensemble of evaluated points, and the array helpers that every layer uses on it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,14 @@ class Particles(NamedTuple):
 
 # Maps all positions at once, so a particle's drift may depend on the others.
 Evaluate = Callable[[Array], Particles]
+
+
+class Separable(Protocol):
+    """A potential that each particle has alone, so that some can be evaluated without the rest."""
+
+    def evaluate(self, position: Array, /) -> Particles: ...
+
+    def of_rows(self, rows: Array) -> "Separable": ...
 
 
 class Known(NamedTuple):

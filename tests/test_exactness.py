@@ -12,7 +12,7 @@ from arviz_stats.base import array_stats
 from scipy import stats
 
 from cbsample import CBS, MFLD
-from cbsample.dynamics import langevin
+from cbsample.dynamics import atlas, langevin
 from cbsample.dynamics.metric import DenseMetric
 from tests.helpers import KEY, Z_LIMIT, assert_moments, chains, driver, fit, model
 
@@ -101,18 +101,46 @@ def test_retries_are_exact_only_with_the_reverse_trajectory(check_reverse, monke
 
         def only_forward(path):
             seen.append(path)
-            return real(seen[0])
+            return real(path) if len(seen) == 1 else 1.0
 
         monkeypatch.setattr(langevin, "_retry_prob", only_forward)
     target = MFLD(funnel).bind((), {}, None, 0).target
     a, b = np.random.default_rng(0).normal(size=(2, NUM_DRAWS))
     start = target.evaluate(jnp.stack([a, b * np.exp(a)], axis=1))
     coarse = langevin.KineticTuning(DenseMetric(jnp.eye(2)), jnp.array(0.9), jnp.array(2.5))
-    end, info = take_steps(lambda k, p: langevin.kinetic_step(k, target.evaluate, p, coarse), start)
+    end, info = take_steps(lambda k, p: langevin.kinetic_step(k, target, p, coarse), start)
     assert np.all(info.cost > coarse.num_steps()), "every step should have retried"
     a, b = end.position.T
     p_value = smallest_p_value(stats.norm.cdf(np.column_stack([a, b / np.exp(a)])))
     assert (p_value > FALSE_ALARM) == check_reverse
+
+
+def test_retries_in_batches_end_as_they_would_all_at_once_and_cost_less(monkeypatch):
+    def funnel():
+        numpyro.sample("b", dist.Normal(0, jnp.exp(numpyro.sample("a", dist.Normal()))))
+
+    target = MFLD(funnel).bind((), {}, None, 0).target
+    a, b = np.random.default_rng(0).normal(size=(2, 400))
+    # Two charts, so that each retry must keep its own particle's label.
+    scales = jnp.array([1.0, 0.8])
+    factors, whiteners = (each[:, None, None] * jnp.eye(2) for each in (scales, 1 / scales))
+    modes = atlas.Modes(jnp.eye(2), factors, whiteners, 2 * jnp.log(scales), jnp.zeros(2))
+    coarse = langevin.KineticTuning(DenseMetric(jnp.eye(2)), jnp.array(1.2), jnp.array(2.5))
+
+    def step(num_batches, may_retry=True):
+        def take(position):
+            view, start = atlas.enter(KEY, target.evaluate, modes, target.evaluate(position))
+            return langevin.kinetic_step(KEY, view, start, coarse, may_retry)
+
+        monkeypatch.setattr(langevin, "_RETRY_BATCHES", num_batches)
+        return jax.jit(take)(np.column_stack([a, b * np.exp(a)]))
+
+    (whole, whole_info), (batched, info), (never, plain) = step(1), step(4), step(1, False)
+    assert np.any(whole.position != never.position), "some retry should have been accepted"
+    np.testing.assert_allclose(batched.position, whole.position, atol=1e-3)
+    np.testing.assert_array_equal(info.diverging, whole_info.diverging)
+    rounds = 4 * (info.cost - plain.cost) / (whole_info.cost - plain.cost)
+    assert rounds in (2, 3)
 
 
 def test_reported_ess_agrees_with_the_spread_over_runs(kernel):

@@ -126,7 +126,7 @@ def _adapt_steps(state: KineticWarmup, path: Trajectory, info: StepInfo) -> Kine
 
     # A forbidden region calls for shorter trajectories; smaller steps would not avoid it.
     rejected = jnp.mean(1 - langevin.accept_prob(path.energy_error))
-    # After warm-up, one failed trajectory costs every chain of the ensemble a retry.
+    # After warm-up, one failed trajectory costs a whole batch of chains a retry.
     rejected += _FAILURE_PENALTY * jnp.mean(path.energy_error > langevin.FAILED_ENERGY_ERROR)
     # Rejections grow as the step squared, which says how far too small a small step is.
     slack = jnp.log(_TARGET_REJECTION / (4 * rejected + 1e-3)) / 2

@@ -129,6 +129,9 @@ class View(NamedTuple):
     atlas: Atlas
     label: Array
 
+    def of_rows(self, rows: Array) -> "View":
+        return self._replace(label=self.label[rows])
+
     def evaluate(self, white: Array, outer: Particles | None = None) -> Particles:
         (position, extra), pull_back = jax.vjp(lambda u: self.atlas.place(self.label, u), white)
         outer = self.outer(position) if outer is None else outer

@@ -4,7 +4,7 @@ The drift is `Particles.gradient`, and `evaluate` sees the whole ensemble. For a
 drift is ∇V(xᵢ); for a functional F of the ensemble it is N∇ᵢF.
 """
 
-from functools import partial
+import math
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from cbsample.dynamics.metric import Metric
 from cbsample.dynamics.noise import normal_and_uniform
-from cbsample.particles import Evaluate, Particles, StepInfo, select, when
+from cbsample.particles import Evaluate, Particles, Separable, StepInfo, select
 
 _MAX_LEAPFROG_STEPS = 512
 _DIVERGENT_ENERGY_ERROR = 1000.0  # as in NUTS
@@ -22,7 +22,9 @@ _DURATION_JITTER = 0.35
 _STEP_JITTER = 0.15
 _LARGEST_ANGLE = 2.2  # towards π the kick grows without bound
 _SHORT_STEP_PROB = 0.02
-_REFINEMENTS = 3, 8
+_REFINEMENTS = 3, 7
+# Few trajectories fail at once. This divides each refinement plus one, so costs are whole numbers.
+_RETRY_BATCHES = 4
 FAILED_ENERGY_ERROR = 5.0
 
 
@@ -141,9 +143,28 @@ def _retry_prob(path: Trajectory) -> Array:
     return failed * jnp.where(path.blocked, 1, 1 - accept_prob(path.energy_error))
 
 
+def _retry(
+    evaluate: Evaluate, metric: Metric, start: Particles, plan: Plan, first: Trajectory
+) -> tuple[Particles, Array, Array]:
+    """Where finer steps end, whether that is accepted, and whether they diverged too."""
+
+    def leg(last: Trajectory, refinement: Array) -> tuple[Trajectory, Trajectory]:
+        step_sizes, num_steps = plan.step_sizes / refinement, plan.num_steps * refinement
+        path = integrate(evaluate, metric, last.end, -last.velocity, step_sizes, num_steps)
+        return path, path
+
+    # One scan over both legs, so that the model is compiled once for the two.
+    before = first._replace(end=start, velocity=-plan.velocity)
+    legs = lax.scan(leg, before, jnp.array([plan.refinement, 1], jnp.int32))[1]
+    fine, back = (jax.tree.map(itemgetter(i), legs) for i in range(2))
+    ratio = jnp.exp(-fine.energy_error) * _retry_prob(back) / _retry_prob(first)
+    accepted = ~fine.blocked & (plan.uniforms[:, 1] < ratio)
+    return fine.end, accepted, fine.energy_error > _DIVERGENT_ENERGY_ERROR
+
+
 def kinetic_step(
     key: Array,
-    evaluate: Evaluate,
+    target: Separable,
     particles: Particles,
     tuning: KineticTuning,
     may_retry: Array | bool = True,
@@ -154,30 +175,32 @@ def kinetic_step(
     regions. That is delayed rejection: it is exact because the retry is only accepted as far as
     the coarse trajectory back from its end would have failed too.
     """
-    plan = draw_plan(key, tuning, particles.position.shape)
-    follow = partial(integrate, evaluate, tuning.metric)
-    first = follow(particles, plan.velocity, plan.step_sizes, plan.num_steps)
+    plan, metric = draw_plan(key, tuning, particles.position.shape), tuning.metric
+    first = integrate(
+        target.evaluate, metric, particles, plan.velocity, plan.step_sizes, plan.num_steps
+    )
     moved, info = metropolis_test(particles, first, plan)
-    retrying = (_retry_prob(first) > 0) & (plan.uniforms[:, 0] >= info.accept_prob)
+    retrying = (_retry_prob(first) > 0) & (plan.uniforms[:, 0] >= info.accept_prob) & may_retry
+    num_batches = math.gcd(len(retrying), _RETRY_BATCHES)
 
-    def leg(last: Trajectory, refinement: Array) -> tuple[Trajectory, Trajectory]:
-        path = follow(
-            last.end, -last.velocity, plan.step_sizes / refinement, plan.num_steps * refinement
+    def retry_batch(carry: tuple[Array, Particles, StepInfo]) -> tuple[Array, Particles, StepInfo]:
+        waiting, moved, info = carry
+        # A particle that waits has been rejected, so it is still at its start.
+        rows = lax.top_k(waiting.astype(float), len(waiting) // num_batches)[1]
+        is_real, start, *choices = jax.tree.map(
+            lambda leaf: leaf[rows] if leaf.ndim else leaf, (waiting, moved, plan, first)
         )
-        return path, path
+        end, accepted, diverging = _retry(target.of_rows(rows).evaluate, metric, start, *choices)
+        end = select(is_real & accepted, end, start)
+        diverging = jnp.where(is_real, diverging, info.diverging[rows])
+        cost = info.cost + plan.num_steps * (plan.refinement + 1) // num_batches
+        return (
+            waiting.at[rows].set(False),
+            jax.tree.map(lambda old, new: old.at[rows].set(new), moved, end),
+            info._replace(diverging=info.diverging.at[rows].set(diverging), cost=cost),
+        )
 
-    def retry(result: tuple[Particles, StepInfo]) -> tuple[Particles, StepInfo]:
-        start = first._replace(end=particles, velocity=-plan.velocity)
-        # One scan over both legs, so that the model is compiled once for the two.
-        legs = lax.scan(leg, start, jnp.array([plan.refinement, 1], jnp.int32))[1]
-        fine, back = (jax.tree.map(itemgetter(i), legs) for i in range(2))
-        ratio = jnp.exp(-fine.energy_error) * _retry_prob(back) / _retry_prob(first)
-        accepted = retrying & ~fine.blocked & (plan.uniforms[:, 1] < ratio)
-        diverging = retrying & (fine.energy_error > _DIVERGENT_ENERGY_ERROR)
-        cost = plan.num_steps * (plan.refinement + 2)
-        return select(accepted, fine.end, result[0]), StepInfo(info.accept_prob, diverging, cost)
-
-    return when(jnp.any(retrying) & may_retry, retry, (moved, info))
+    return lax.while_loop(lambda carry: carry[0].any(), retry_batch, (retrying, moved, info))[1:]
 
 
 def max_kinetic_cost(tuning: KineticTuning) -> Array:

@@ -84,5 +84,5 @@ class KineticLangevin(Method):
         warmup: KineticWarmup,
         iteration: Array,
     ) -> Step:
-        moved, info = langevin.kinetic_step(key, target.evaluate, particles, warmup.tuning)
+        moved, info = langevin.kinetic_step(key, target, particles, warmup.tuning)
         return moved, warmup, info

@@ -92,7 +92,7 @@ class SteinLangevin(Method):
     ) -> Step:
         """An exact step. `index` counts those of a survey, and is None in a stir."""
         retry = self._may_retry(index)
-        moved, info = langevin.kinetic_step(key, target.evaluate, particles, exact.tuning, retry)
+        moved, info = langevin.kinetic_step(key, target, particles, exact.tuning, retry)
         return moved, exact, info
 
     def _scatter(self, key: Array, target: SmoothTarget, position: Array, exact: Any) -> Particles:

@@ -32,7 +32,7 @@ class SteinAcrossModes(SteinLangevin):
     ) -> Step:
         def local(key: Array, view: atlas.View, white: Particles, inner: Any) -> Step:
             retry = self._may_retry(index)
-            moved, info = langevin.kinetic_step(key, view.evaluate, white, inner.tuning, retry)
+            moved, info = langevin.kinetic_step(key, view, white, inner.tuning, retry)
             return moved, inner, info
 
         # The survey jumps, and so counts the modes' visits. A stir must keep the quotas.

@@ -167,6 +167,9 @@ class Target:
             potential=when(is_true, lambda _: potential, jnp.zeros_like(potential))
         )
 
+    def of_rows(self, rows: Array) -> "Target":
+        return self
+
     def constrain(self, particles: Particles) -> PyTree:
         """The values that are reported: latent sites on their supports, and deterministic ones."""
         if self.carries_sites:
