@@ -124,6 +124,21 @@ def numpyro_nuts(potential, dimension, **options):
     return warm_up, step
 
 
+def _about_optimum(potential, points):
+    """A small ball about the best of four optima, as emcee's authors start it."""
+    solver = optax.lbfgs()
+
+    def update(carry):
+        position, state = carry
+        value, grad = optax.value_and_grad_from_state(potential)(position, state=state)
+        options = {"value": value, "grad": grad, "value_fn": potential}
+        change, state = solver.update(grad, state, position, **options)
+        return jnp.where(potential(position + change) < value, position + change, position), state
+
+    ends = lax.map(lambda x: _repeat(update, (x, solver.init(x)), 60)[0], points[:4])
+    return ends[jnp.nanargmin(jax.vmap(potential)(ends))] + 1e-3 * points
+
+
 def numpyro_ensemble(kernel_class, num_warmup, potential, dimension):
     def started(key, points):
         """Its `init` keeps traced values, so each trace needs its own kernel."""
@@ -134,9 +149,12 @@ def numpyro_ensemble(kernel_class, num_warmup, potential, dimension):
 
     def step(key, state):
         state = started(key, state.z)[0](state)
-        return state, state.z, len(state.z)
+        return state, state.z, len(state.z) * (kernel_class is AIES)  # ESS does not say
 
-    return lambda key, points: _repeat(*started(key, points), num_warmup), step
+    def warm_up(key, points):
+        return _repeat(*started(key, _about_optimum(potential, points)), num_warmup)
+
+    return warm_up, step
 
 
 def low_rank_nuts(potential, dimension):

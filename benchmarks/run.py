@@ -24,6 +24,7 @@ ON_GPU = ["MFLD", "NUTS-vectorized", "ChEES"]
 _MAX_GRADIENT_FREE_DIMENSION = 30
 _OUTCLASSED = 3  # a peer this many times slower than another gets no more seeds
 _FEWEST_EFFECTIVE = 50
+_KEEP_WORKER = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}  # a new one would compile again
 
 
 @lru_cache(1)
@@ -75,7 +76,7 @@ def race(title, options):
     for name in options.samplers:
         is_beyond = name in ("CBS", *ENSEMBLE_PEERS) and dimension > options.gradient_free_limit
         for seed in range(options.first_seed, options.first_seed + options.seeds * (not is_beyond)):
-            worker = get_reusable_executor(1, timeout=3600)
+            worker = get_reusable_executor(1, timeout=3600, env=_KEEP_WORKER)
             patience, limits = None, {}
             if name not in race_report.OURS:
                 patience, limits = (
