@@ -5,11 +5,12 @@ It times `import` to ESS 2,000, and NumPyro's `MCMC` for 1,000 + 1,000 steps of 
 
 import argparse
 import importlib
+import json
 import multiprocessing
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -48,27 +49,37 @@ def one_run(source, name, title, seed, num_samples, num_chains):
         draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
     running = time.perf_counter() - began
     min_ess = importlib.import_module("benchmarks.samplers").min_ess
-    ess = min(min_ess(draws)) if num_samples else None
+    ess = float(min(min_ess(draws))) if num_samples else None
     return Timing(importing, running, ess, posteriors.is_right(*posterior.errors(draws)))
 
 
-@cache
-def in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(one_run, *arguments).result()
+class NewProcesses:
+    """Makes each run once, and keeps its timing in the file `kept`, if there is one."""
+
+    def __init__(self, source, kept):
+        self.source, self.kept = source, kept
+        self.timings = json.loads(kept.read_text()) if kept and kept.exists() else {}
+
+    def __call__(self, *arguments):
+        if (key := repr(arguments)) not in self.timings:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                self.timings[key] = process.submit(one_run, self.source, *arguments).result()
+            if self.kept:
+                self.kept.write_text(json.dumps(self.timings))
+        return Timing(*self.timings[key])
 
 
-def cold(source, name, title, seed):
+def cold(in_new_process, name, title, seed):
     """Seconds. NUTS is told, free of charge, how many draws it needs."""
     num_samples = None
     if name == "NUTS":
-        pilot = in_new_process(source, name, title, seed, 1000, 1)
+        pilot = in_new_process(name, title, seed, 1000, 1)
         num_samples = int(min(1000 * TARGET_ESS / pilot.ess, _MOST_NUTS_DRAWS))
-    found = in_new_process(source, name, title, seed, num_samples, 1)
+    found = in_new_process(name, title, seed, num_samples, 1)
     return found.importing + found.running, "" if found.is_right else " (wrong)"
 
 
-def stock(num_chains, *arguments):
+def stock(num_chains, in_new_process, *arguments):
     """Milliseconds for each effective draw."""
     found = in_new_process(*arguments, 1000, num_chains)
     return 1000 * found.running / found.ess, ""
@@ -101,11 +112,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--cache", type=Path, default=Path("build/references"), metavar="DIR")
+    parser.add_argument("--keep", type=Path, metavar="JSON", help="add to these results")
     options = parser.parse_args()
     titles = options.posteriors or importlib.import_module("benchmarks.posteriors").MODELS
     seeds = range(options.first_seed, options.first_seed + options.seeds)
+    in_new_process = NewProcesses((options.posteriordb, options.cache), options.keep)
     for measure, names in map(MEASURES.get, options.measures):
-        print_table(partial(measure, (options.posteriordb, options.cache)), names, titles, seeds)
+        print_table(partial(measure, in_new_process), names, titles, seeds)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def seconds(runs):
     """The median over the seeds that were right, or over all if none was."""
     finished = [run for run in runs if "seconds" in run]
     rated = [run for run in finished if run["right"]] or finished
-    return np.median([run["seconds"] for run in rated]) if rated else runs[0]["timed_out"]
+    return np.median([run["seconds"] for run in rated]) if rated else np.nan
 
 
 def num_right(runs):
@@ -30,15 +30,19 @@ def best_peer(found):
 
 
 def speed_up(found, ours, peer="best"):
-    theirs = best_peer(found)[1] if peer == "best" else seconds(found[peer])
-    return theirs / seconds(found[ours])
+    """NaN if the peer was never right, since its time would be a guess."""
+    if peer == "best":
+        return best_peer(found)[1] / seconds(found[ours])
+    return seconds(found[peer]) / seconds(found[ours]) if num_right(found[peer]) else np.nan
 
 
 def _cell(runs):
     if not runs:
         return "-"
-    if "timed_out" in runs[0]:
-        return "timed out"
+    if "unfinished" in runs[0]:
+        return "unfinished"
+    if not num_right(runs):
+        return "wrong"
     figure = f"{float(f'{1000 * seconds(runs):.3g}'):,.0f}"
     return figure if num_right(runs) == len(runs) else f"{figure} ({num_right(runs)}/{len(runs)})"
 
@@ -56,20 +60,21 @@ def print_tables(results):
         runs = [run for each in results.values() for run in each["runs"].get(name, [])]
         cost = np.median([run["cost"] for run in runs if "cost" in run])
         warned = sum(run.get("warned", False) for run in runs)
-        print_cells(name, f"{num_right(runs)}/{len(runs)}", warned, f"{cost:.1f}")
+        print_cells(name, f"{num_right(runs)}/{len(runs)}", warned, f"{cost:.1f}" if cost else "-")
 
     print_header("Posteriors", "Kernel", "Against", "Speed-up", "Lowest")
     pairs = [("MFLD", "best"), ("MFLD", "NUTS"), ("CBS", "best"), ("CBS", "AIES"), ("CBS", "ESS")]
-    for group, is_large in (("posteriordb", False), ("larger", True)):
+    for group, is_large in (("of posteriordb", False), ("larger", True)):
         for ours, peer in pairs:
             ratios = {
                 title: speed_up(each["runs"], ours, peer)
                 for title, each in results.items()
                 if (title in large.MODELS) == is_large and {ours, peer} <= {"best", *each["runs"]}
             }
-            if ratios and np.isfinite(list(ratios.values())).all():
+            if ratios := {title: ratio for title, ratio in ratios.items() if np.isfinite(ratio)}:
                 mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-                print_cells(group, ours, peer, f"{mean:.2f}", f"{ratios[worst]:.2f}, {worst}")
+                lowest = f"{ratios[worst]:.2f}, {worst}"
+                print_cells(f"{len(ratios)} {group}", ours, peer, f"{mean:.2f}", lowest)
 
 
 def plot(results, path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from loky import get_reusable_executor
+from loky import BrokenProcessPool, get_reusable_executor
 
 import cbsample
 from benchmarks import large, posteriors, race_report
@@ -85,9 +85,9 @@ def race(title, options):
                 )
             try:
                 run = worker.submit(measure, name, title, seed, limits, options).result(patience)
-            except TimeoutError:
+            except (TimeoutError, BrokenProcessPool):  # too slow, or out of memory
                 worker.shutdown(kill_workers=True)
-                found.setdefault(name, []).append({"timed_out": patience})
+                found.setdefault(name, []).append({"unfinished": True})
                 break
             found.setdefault(name, []).append(run)
             print(title, name, seed, run, flush=True)
