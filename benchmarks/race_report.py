@@ -1,5 +1,6 @@
 """The tables and the plot of `benchmarks.run`."""
 
+from itertools import product
 from statistics import geometric_mean
 
 import numpy as np
@@ -63,7 +64,7 @@ def print_tables(results):
         print_cells(name, f"{num_right(runs)}/{len(runs)}", warned, f"{cost:.1f}" if cost else "-")
 
     print_header("Posteriors", "Kernel", "Against", "Speed-up", "Lowest")
-    pairs = [("MFLD", "best"), ("MFLD", "NUTS"), ("CBS", "best"), ("CBS", "AIES"), ("CBS", "ESS")]
+    pairs = [*product(OURS, ("best", "NUTS")), ("CBS", "AIES"), ("CBS", "ESS")]
     for group, is_large in (("of posteriordb", False), ("larger", True)):
         for ours, peer in pairs:
             ratios = {
