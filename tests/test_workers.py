@@ -167,6 +167,19 @@ def test_draws_ignore_the_workers_and_their_order(simulate):
             assert_same_draws(serial, fit(CBS(model), target_ess=300, num_chains=4))
 
 
+def test_a_result_counts_if_its_dask_worker_dies_as_it_arrives(client, monkeypatch):
+    gather = client._gather
+
+    async def gather_and_lose(futures, *args, **kwargs):
+        results = await gather(futures, *args, **kwargs)
+        futures[0]._state.lose()
+        return results
+
+    box = blackbox(lambda x: 2 * x, executor=client)
+    monkeypatch.setattr(client, "_gather", gather_and_lose)
+    np.testing.assert_array_equal(jax.vmap(box)(POINTS), 2 * POINTS)
+
+
 def test_a_run_survives_a_killed_and_a_hung_dask_worker(simulate, client, tmp_path):
     def simulator(x):
         for name, reached in (("killed", x[0] > 1), ("hung", x[0] < -1)):

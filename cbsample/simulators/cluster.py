@@ -1,5 +1,6 @@
 """The workers of a Dask cluster. Only a black box that is given a client imports this module."""
 
+import asyncio
 import threading
 import uuid
 from collections.abc import Callable
@@ -29,7 +30,7 @@ class DaskPool(Pool):
         """`given` is the client, or an executor of it, whose options then apply."""
         super().__init__(timeout)
         self._client = client
-        self._executor = client.get_executor() if given is client else given
+        self._options = {} if given is client else given._kwargs
         self._restarting = threading.Lock()
 
     def load(self, function: Callable) -> None:
@@ -42,7 +43,17 @@ class DaskPool(Pool):
     def submit(self, call: Call, with_function: bool) -> Future:
         digest, pickled = self.parcel
         task = _Task(digest, pickled if with_function else None, call, self.timeout)
-        return self._executor.submit(task)
+        submitted = self._client.submit(task, **self._options)
+
+        # Dask's own executor raises if a worker dies just as one of its results arrives.
+        async def result() -> Any:
+            try:
+                return await submitted
+            finally:
+                submitted.release()  # which drops a cancelled call from the queue
+
+        loop: Any = self._client.loop
+        return asyncio.run_coroutine_threadsafe(result(), loop.asyncio_loop)
 
     def outcome(self, future: Future) -> Any:
         try:
