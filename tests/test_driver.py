@@ -1,5 +1,6 @@
 """`cbsample.MCMC`: stopping, budgets, reuse of compiled code, and NumPyro's interface."""
 
+import gc
 import pickle
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from numpyro.infer import Predictive
 
 from cbsample import CBS, MFLD, ConvergenceWarning
 from cbsample.diagnostics.convergence import assess
+from cbsample.targets.program import _Structure
 from tests.helpers import KEY, Y, assert_moments, assert_posterior, chains, driver, fit, model
 
 SHIFT = 0.0
@@ -117,6 +119,18 @@ def test_refits_compile_nothing_and_are_never_stale(kernel, compilations, monkey
     mcmc = driver(kernel(reads_everything))
     check(table, 1.0)
     assert compilations == []
+
+
+@pytest.mark.integration
+def test_refits_keep_no_old_traces(kernel):
+    def count_after_refits():
+        for seed in range(4):
+            mcmc.run(jax.random.key(seed), Y + seed)
+        gc.collect()
+        return sum(type(each) is _Structure for each in gc.get_objects())
+
+    mcmc = driver(kernel(model))
+    assert count_after_refits() >= count_after_refits() > 0
 
 
 def test_an_array_changed_in_place_is_not_stale(kernel):

@@ -11,6 +11,7 @@ from cbsample.targets.target import Target
 _COPIES = 3  # the blocks, their join, and the columns that are checked
 
 
+@jax.jit  # `eval_shape` would add an entry to a cache at each call of a plain function
 def _one_draw(target: Target) -> PyTree:
     position = jnp.zeros((1, target.layout.size))
     plain = Particles(position, position[:, 0])
