@@ -86,6 +86,8 @@ def race(title, options):
             try:
                 run = worker.submit(measure, name, title, seed, limits, options).result(patience)
             except (TimeoutError, BrokenProcessPool):  # too slow, or out of memory
+                if name in race_report.OURS:  # a missing loss would flatter the mean
+                    raise
                 worker.shutdown(kill_workers=True)
                 found.setdefault(name, []).append({"unfinished": True})
                 break
