@@ -32,6 +32,11 @@ def constrained():
     numpyro.sample("x", dist.Beta(np.array([0.7, 2.0]), np.array([2.0, 0.9])))
 
 
+def funnel():
+    log_scale = numpyro.sample("a", dist.Normal())
+    numpyro.sample("b", dist.Normal(0, jnp.exp(log_scale)))
+
+
 def walled():
     x = numpyro.sample("x", dist.Normal().expand([2]))
     numpyro.factor("wall", jnp.where(jnp.all(x > 0), 0, -jnp.inf))
@@ -92,10 +97,6 @@ def test_mfld_without_its_metropolis_test_fails_the_same_test(monkeypatch):
 
 @pytest.mark.parametrize("check_reverse", [True, False])
 def test_retries_are_exact_only_with_the_reverse_trajectory(check_reverse, monkeypatch):
-    def funnel():
-        log_scale = numpyro.sample("a", dist.Normal())
-        numpyro.sample("b", dist.Normal(0, jnp.exp(log_scale)))
-
     if not check_reverse:
         real, seen = langevin._retry_prob, []
 
@@ -116,9 +117,6 @@ def test_retries_are_exact_only_with_the_reverse_trajectory(check_reverse, monke
 
 
 def test_retries_in_batches_end_as_they_would_all_at_once_and_cost_less(monkeypatch):
-    def funnel():
-        numpyro.sample("b", dist.Normal(0, jnp.exp(numpyro.sample("a", dist.Normal()))))
-
     target = MFLD(funnel).bind((), {}, None, 0).target
     a, b = np.random.default_rng(0).normal(size=(2, 400))
     # Two charts, so that each retry must keep its own particle's label.

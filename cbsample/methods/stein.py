@@ -18,7 +18,7 @@ from cbsample.particles import Particles, StepInfo, select, when
 from cbsample.targets.smooth import SmoothTarget
 
 _SURVEY_DRAWS = 32  # in one step
-_RETRY_EVERY = 8  # draws; in a large ensemble some particle always wants one, and all pay for it
+_RETRY_EVERY = 8  # draws; in a large ensemble some particle always wants one, and a batch pays
 _STEP_DURATION = 0.4  # in radians of a whitened Gaussian's oscillation
 _STEP_LENGTHS = 16, 64
 _PROBE_EVERY = 8
