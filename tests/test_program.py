@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 from cbsample.targets import trace_cache
+from cbsample.targets.blocks import all_steps
 from cbsample.targets.program import Program
 from cbsample.targets.target import Layout, Target
 
@@ -110,3 +111,16 @@ def test_the_trace_cache_is_kept_for_local_loop_bodies_and_library_code():
         return lax.scan(lambda c, y: (jax.nn.softplus(jnp.where(y > 0, c, y)), None), 0.0, x)[0]
 
     assert not trace_cache.may_be_stale(function, X)
+
+
+@pytest.mark.parametrize(("chosen", "used"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+def test_a_gpu_multiplies_in_full_precision_unless_the_user_chose(monkeypatch, chosen, used):
+    def density(x):
+        return lax.scan(lambda y, _: (jnp.outer(x, x) @ y, None), x, length=2)[0] @ x, x
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision(chosen):
+        target = Target.trace(density, Layout.of(X), "reverse")
+    steps = all_steps(target.program.structure.block)
+    products = [step for step in steps if step.primitive is lax.dot_general_p]
+    assert {step.params["precision"] for step in products} == {(lax.Precision[used],) * 2}

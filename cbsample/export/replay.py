@@ -12,6 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from cbsample.precision import full_precision
 from cbsample.targets.model import BoundModel, is_latent
 from cbsample.targets.plates import Site
 
@@ -154,7 +155,9 @@ class Replay:
             pairs = rows, jax.random.split(key, count)
             return jax.lax.map(lambda pair: function(*pair), pairs, batch_size=size)
 
-        return jax.tree.map(lambda x: np.asarray(x).reshape(shape + x.shape[1:]), each(rows, key))
+        with full_precision():
+            found = each(rows, key)
+        return jax.tree.map(lambda x: np.asarray(x).reshape(shape + x.shape[1:]), found)
 
     def _predict(self, trace: dict[str, Site], key: Array) -> Values:
         return {

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from cbsample.particles import Outcome, PyTree
+from cbsample.precision import full_precision
 from cbsample.simulators.primitive import simulate_p
 from cbsample.targets import interpreter
 from cbsample.targets.batching import in_chunks, largest_array
@@ -66,8 +67,9 @@ class Program:
 
     @classmethod
     def trace(cls, function: Callable[[PyTree], PyTree], argument: Any) -> "Program":
-        # A new lambda, because JAX caches traces by function.
-        traced, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
+        with full_precision():
+            # A new lambda, because JAX caches traces by function.
+            traced, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
         found: dict[str, list] = {}
         structure = _Structure(split(traced, found), jax.tree.structure(output))
         # np.array copies, so later changes to the user's arrays cannot reach a running sampler.
