@@ -85,7 +85,7 @@ def race(title, options):
                 )
             try:
                 run = worker.submit(measure, name, title, seed, limits, options).result(patience)
-            except (TimeoutError, BrokenProcessPool):  # too slow, or out of memory
+            except TimeoutError, BrokenProcessPool:  # too slow, or out of memory
                 if name in race_report.OURS:  # a missing loss would flatter the mean
                     raise
                 worker.shutdown(kill_workers=True)

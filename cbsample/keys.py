@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _USUAL = "threefry2x32"
-# JAX 0.10 cannot compile Philox for several devices. Both kinds of key have two words.
-_OWN = "philox4x32" if jax.__version_info__ >= (0, 12) else _USUAL
+_OWN = "philox4x32"  # both kinds of key have two words
 
 
 def new_key(seed: Array | int) -> Array:

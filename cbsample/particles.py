@@ -1,14 +1,13 @@
 """An ensemble of evaluated points, and the array helpers that every layer uses on it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-PyTree = Any
-T = TypeVar("T")
+type PyTree = Any
 
 
 class Outcome:
@@ -26,7 +25,7 @@ class Particles(NamedTuple):
     sites: PyTree = None  # constrained values, carried only when recomputing them calls the host
     outcome: Any = None  # (N,), if the potential calls a simulator
 
-    def take(self, rows: Array | slice) -> "Particles":
+    def take(self, rows: Array | slice) -> Particles:
         return jax.tree.map(lambda leaf: leaf[rows], self)
 
 
@@ -39,7 +38,7 @@ class Separable(Protocol):
 
     def evaluate(self, position: Array, /) -> Particles: ...
 
-    def of_rows(self, rows: Array) -> "Separable": ...
+    def of_rows(self, rows: Array) -> Separable: ...
 
 
 class Known(NamedTuple):
@@ -61,7 +60,7 @@ class StepInfo(NamedTuple):
     outcome: Any = None  # of each proposal, if the potential calls a simulator
 
     @classmethod
-    def idle(cls, particles: Particles) -> "StepInfo":
+    def idle(cls, particles: Particles) -> StepInfo:
         ones = jnp.ones_like(particles.potential)
         return cls(ones, ones < 0, jnp.int32(0), jax.tree.map(jnp.zeros_like, particles.outcome))
 
@@ -71,7 +70,7 @@ def count_evaluations(outcome: Any, otherwise: Array | int) -> Array | int:
     return otherwise if outcome is None else jnp.sum(outcome != Outcome.SKIPPED, dtype=jnp.int32)
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
+def select[T](condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over a pytree. The condition is a scalar or indexes the leading axis."""
 
     def choose(a: Array, b: Array) -> Array:
@@ -81,7 +80,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(choose, if_true, if_false)
 
 
-def when(condition: Array, update: Callable[[T], T], state: T) -> T:
+def when[T](condition: Array, update: Callable[[T], T], state: T) -> T:
     """Apply `update` only if `condition` holds.
 
     Under `jax.vmap`, `lax.cond` runs both branches always. A loop of at most one trip does not.
@@ -93,7 +92,7 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     )[1]
 
 
-def replace_strays(particles: T, stray: Array) -> T:
+def replace_strays[T](particles: T, stray: Array) -> T:
     """Overwrite each stray with a copy of a kept particle, using the kept ones in turn."""
     rows = jnp.arange(stray.size)
     kept = jnp.nonzero(~stray, size=stray.size)[0]

@@ -8,10 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbsample.particles import T
 
-
-def side_by_side(
+def side_by_side[T](
     function: Callable[[Any], T],
     items: Sequence[Any],
     num_threads: int | None = None,

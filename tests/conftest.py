@@ -1,11 +1,8 @@
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 # Two devices make `chain_method="parallel"` real. The rest trades run time for compile time.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
-if version("jaxlib").startswith("0.10."):  # later versions abort on this flag
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
@@ -28,7 +25,7 @@ def room_to_compile():
         jax.clear_caches()
 
 
-@pytest.fixture(params=[pytest.param(CBS, marks=pytest.mark.twin), MFLD])
+@pytest.fixture(params=[CBS, MFLD])
 def kernel(request):
     return request.param
 

@@ -60,7 +60,6 @@ def point_mass():
     numpyro.sample("fixed", dist.Delta(1.0))
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("make", [driver, stock])
 @pytest.mark.parametrize(
     ("bad_model", "message"),
@@ -106,7 +105,6 @@ def test_potentials(potential, init_params, message):
         driver(MFLD(potential_fn=potential)).run(KEY, init_params=init_params)
 
 
-@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 @pytest.mark.parametrize("chain_method", ["sequential", "vectorized", "parallel", jax.vmap])
 def test_nan_data_under_stock_mcmc(chain_method):

@@ -27,7 +27,6 @@ def fails_if(condition):
     return simulator
 
 
-@pytest.mark.integration
 def test_arguments_and_outputs_are_pytrees_of_plain_numpy():
     seen = []
 
@@ -90,7 +89,6 @@ def inside_scan(box, x):
     return jax.lax.scan(lambda total, _: (total + jnp.nan_to_num(box(x)), None), 0.0, length=2)[0]
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("potential", "calls"),
     [
@@ -115,7 +113,6 @@ def test_no_call_where_the_prior_is_zero_and_a_failure_cannot_be_hidden(potentia
     assert found.outcome[1:].tolist() == [Outcome.RETURNED, Outcome.FAILED, Outcome.SKIPPED]
 
 
-@pytest.mark.integration
 def test_deterministic_sites_cost_one_call_and_never_change_the_posterior():
     box, forecast = blackbox(np.square), blackbox(lambda x: np.nan if x > 0 else x)
 
@@ -133,7 +130,6 @@ def test_deterministic_sites_cost_one_call_and_never_change_the_posterior():
     assert box.num_calls == forecast.num_calls == 2
 
 
-@pytest.mark.integration
 def test_defaults_are_right_with_few_calls_and_waste_none(simulate):
     seen = []
     box = simulate(lambda x: seen.append(tuple(x)) or solve(x))

@@ -97,7 +97,6 @@ def test_a_run_stopped_at_every_chunk_gives_the_same_draws(kernel, options, path
         np.testing.assert_array_equal(getattr(mcmc, name), getattr(whole, name))
 
 
-@pytest.mark.integration
 def test_a_finished_run_reopens_and_extends(simulate, path):
     box = simulate(lambda x: np.nan if x[0] > 1.3 else simulated.solve(x))
     first, calls = fit(CBS(simulated.model), checkpoint=path), box.num_calls
@@ -246,7 +245,6 @@ def test_a_full_disk_keeps_the_draws_and_the_last_checkpoint(path, limit, monkey
     assert_same_draws(first, fit(CBS(model), Y, checkpoint=path))
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "kernel", "args"),
     [

@@ -31,7 +31,6 @@ def many_short_chains():
     return np.random.default_rng(0).normal(size=(256, 200, 3))
 
 
-@pytest.mark.integration
 def test_a_default_run_is_ok_and_its_report_is_the_stopping_rule(kernel):
     mcmc = fit(kernel(model), Y)
     report = diagnose(mcmc)
@@ -55,7 +54,6 @@ def test_the_warning_has_the_problems_of_the_report():
     assert "max_evaluations" in report.problems[1].remedy
 
 
-@pytest.mark.integration
 def test_stock_runs():
     mcmc = stock(MFLD(model), num_chains=4, chain_method="vectorized")
     mcmc.warmup(KEY, Y)
@@ -185,7 +183,6 @@ def test_exact_draws_of_a_skewed_target_show_no_bias_and_shifted_ones_do(shape):
         assert (max(mean.excess(0.15).max(), sd.excess(0.18).max()) > 1) == is_biased
 
 
-@pytest.mark.integration
 def test_importance_weights_recover_a_shift():
     position = np.random.default_rng(0).normal(0.4, 1.3, size=(8000, 2))
     weights, k = bias.importance_weights(position, np.sum(position**2, axis=1) / 2)

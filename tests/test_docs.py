@@ -22,7 +22,6 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.integration
 def test_quickstart(capsys):
     runpy.run_path(str(ROOT / "examples/quickstart.py"))
     assert capsys.readouterr().out.count("ess_bulk") == 2

@@ -29,7 +29,6 @@ def unshift(value, _):
     return value - SHIFT, None
 
 
-@pytest.mark.integration
 def test_defaults_meet_the_stopping_rule_by_arviz(kernel, capsys):
     mcmc = fit(kernel(model), Y)
     assert_posterior(mcmc)
@@ -96,7 +95,6 @@ def test_warmup_then_run(kernel):
     assert_posterior(mcmc, Y + 1000)
 
 
-@pytest.mark.integration
 def test_refits_compile_nothing_and_are_never_stale(kernel, compilations, monkeypatch):
     def reads_everything(table, noise, size, column, unused):
         y = np.asarray(table[column]) + SHIFT
@@ -121,7 +119,6 @@ def test_refits_compile_nothing_and_are_never_stale(kernel, compilations, monkey
     assert compilations == []
 
 
-@pytest.mark.integration
 def test_refits_keep_no_old_traces(kernel):
     def count_after_refits():
         for seed in range(4):

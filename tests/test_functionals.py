@@ -72,7 +72,6 @@ def test_a_stream_reaches_its_minimiser():
     assert_minimiser(mcmc.get_particles(), 3)
 
 
-@pytest.mark.integration
 def test_a_plain_function_of_a_pytree_under_stock_mcmc():
     def functional(particles, centre):
         return pull(particles["x"], centre) + jnp.mean(particles["x"] ** 2) / 2

@@ -104,7 +104,6 @@ def test_a_potential_fn_and_the_users_kernel():
     assert_close(mcmc.get_particles(), stats.loggamma(3))
 
 
-@pytest.mark.integration
 def test_stock_mcmc_with_one_chain_and_resuming():
     mcmc = stock(
         KSDMFLD(model, num_particles=32), num_warmup=100, num_samples=800, jit_model_args=True

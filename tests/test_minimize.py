@@ -59,9 +59,8 @@ def test_cbo_has_the_papers_drift_and_noise(is_isotropic, squares):
     assert np.all(np.abs(noise.std(axis=0) - 1) < Z_LIMIT / (2 * count) ** 0.5)
 
 
-@pytest.mark.integration
 def test_a_models_mode_has_no_jacobian():
-    def model(counts):
+    def model(counts: OnlyForTypeCheckers):  # noqa: F821
         numpyro.deterministic("twice", 2 * numpyro.sample("rate", dist.Gamma(3.0)))
         numpyro.sample("shares", dist.Dirichlet(counts))
 

@@ -24,7 +24,6 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -48,7 +47,6 @@ def test_starts_by_name_are_on_the_constrained_scale_and_spread():
     assert np.all(np.std(state.ensemble.particles.position, axis=0) > 0)
 
 
-@pytest.mark.integration
 def test_support_that_depends_on_another_site():
     def nested():
         top = numpyro.sample("top", dist.Uniform(0, 10))
@@ -72,7 +70,6 @@ def test_a_density_that_is_nan_at_most_starts(kernel):
     assert_moments(chains(fit(kernel(root)))["mu"], mean, variance**0.5)
 
 
-@pytest.mark.integration
 def test_discrete_sites_are_enumerated(kernel):
     def mixture():
         x = numpyro.sample("x", dist.Normal())
@@ -87,7 +84,6 @@ def test_discrete_sites_are_enumerated(kernel):
     assert_moments(draws["x"], 0, 0.75**0.5)
 
 
-@pytest.mark.integration
 def test_scan_params_and_matrix_sites():
     def series():
         def step(last, _):
@@ -102,7 +98,6 @@ def test_scan_params_and_matrix_sites():
     assert_moments(draws["root"][..., 1, 0], 0, 5**-0.5)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("make", [driver, stock])
 def test_a_callback_is_called_once_for_each_evaluation(make):
     calls = []

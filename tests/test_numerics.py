@@ -114,7 +114,6 @@ def test_strays_become_copies_of_kept_particles(stray):
     assert stray.all() or not stray[result].any()
 
 
-@pytest.mark.integration
 @given(generators, st.integers(8, 200), st.floats(-0.9, 0.99), st.floats(0, 0.8))
 def test_statistics_equal_arviz(rng, length, memory, rejection):
     draws = rng.normal(size=(3, 4, length))

@@ -1,5 +1,7 @@
 """`cbsample.plots`, by what they draw, and the history of warm-up behind them."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -17,6 +19,11 @@ from tests.helpers import KEY, Y, chains, driver, fit, model
 def close_figures():
     yield
     pyplot.close("all")
+
+
+@pytest.mark.parametrize("name", plots.__all__)
+def test_an_editor_can_show_the_signature(name):
+    assert "ax" in inspect.signature(getattr(plots, name)).parameters
 
 
 def test_snapshots_thin_out_and_a_restart_replaces_them():
@@ -48,7 +55,6 @@ def test_the_plots_show_the_run(kernel, tmp_path):
     assert plots.adaptation(mcmc).lines[0].get_ydata()[-1] > 0
 
 
-@pytest.mark.integration
 def test_the_animation_has_a_frame_for_each_snapshot(tmp_path):
     mcmc = driver(CBS(model), num_warmup=5)
     mcmc.warmup(KEY, Y)

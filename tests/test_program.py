@@ -14,7 +14,6 @@ from cbsample.targets.blocks import all_steps
 from cbsample.targets.program import Program
 from cbsample.targets.target import Layout, Target
 
-pytestmark = pytest.mark.integration
 X = np.array([0.3, -0.7], np.float32)
 
 # Each uses its number `c` as data.

@@ -50,7 +50,6 @@ def test_two_devices_give_the_small_ensemble_of_one():
     np.testing.assert_allclose(both["mu"], one["mu"], atol=0.02)
 
 
-@pytest.mark.integration
 def test_each_device_evaluates_its_share():
     target, position = spread(regression_target(), mesh_of(jax.devices())), jnp.ones((46, 7))
     code = jax.jit(type(target).evaluate).lower(target, position).compile().as_text()
@@ -103,7 +102,6 @@ def test_requests_that_are_too_large_are_refused_before_compiling(compilations):
     assert not {"jit(start)", "jit(warm_up)"} & {*compilations}
 
 
-@pytest.mark.integration
 def test_xla_takes_our_options_also_from_inside_a_trace(monkeypatch):
     """The other tests turn optimisation off, and the options with it."""
     monkeypatch.setattr(compiling, "_is_debugging", lambda: False)

@@ -168,7 +168,6 @@ def bimodal_prior():
     numpyro.sample("x", dist.MixtureSameFamily(mixing, components))
 
 
-@pytest.mark.integration
 def test_stock_chains_find_the_priors_modes_from_inside_vmap():
     mcmc = stock(CBS(bimodal_prior), num_chains=2, chain_method=jax.vmap)
     mcmc.run(KEY)

@@ -18,9 +18,6 @@ from cbsample import CBS, MFLD, ConvergenceWarning, get_particles
 from cbsample.kernels.state import CHAIN_FIELDS
 from tests.helpers import KEY, Y, assert_moments, assert_posterior, chains, model, stock
 
-pytestmark = pytest.mark.integration
-needs_gibbs = pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="needs NumPyro 0.22")
-
 
 @pytest.mark.parametrize(
     ("num_chains", "chain_method"),
@@ -140,7 +137,6 @@ def test_potential_fn_from_identical_integers(kernel, num_chains):
     assert get_particles(mcmc)["b"][0].shape[1:] == (2,)
 
 
-@needs_gibbs
 def test_as_gibbs_blocks():
     blocks = [(CBS(model), ["mu"]), (MFLD(model), ["rate"])]
     mcmc = stock(numpyro.infer.Gibbs(blocks))
@@ -148,7 +144,6 @@ def test_as_gibbs_blocks():
     assert_posterior(mcmc)
 
 
-@needs_gibbs
 def test_gibbs_blocks_must_not_split_a_dependent_support():
     def nested():
         numpyro.sample("below", dist.Uniform(0, numpyro.sample("top", dist.Exponential())))

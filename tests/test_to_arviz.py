@@ -16,7 +16,6 @@ from cbsample import CBS, MFLD, ConvergenceWarning, diagnose, plots, to_arviz
 from tests import simulated
 from tests.helpers import KEY, Y, assert_moments, chains, driver, fit, model, stock
 
-pytestmark = pytest.mark.integration
 ROWS = list("abcde")
 
 
@@ -60,11 +59,9 @@ def test_arviz_works_on_it(whole, tmp_path):
     other = to_arviz(fit(MFLD(model), Y * 5), coords={"row": ROWS}, log_likelihood=True)
     with warnings.catch_warnings(action="ignore"):  # the model fits those data badly
         assert az.compare({"far": other, "near": data}).index[0] == "near"
-    is_old = az.__version__.startswith("0.")
-    names = ("plot_posterior", "plot_ppc") if is_old else ("plot_dist", "plot_ppc_dist")
     few = data.isel(draw=slice(10))
-    for name in (*names, "plot_pair", "plot_trace"):
-        getattr(az, name)(few)
+    for plot in (az.plot_dist, az.plot_ppc_dist, az.plot_pair, az.plot_trace):
+        plot(few)
         assert any(ax.has_data() for ax in pyplot.gcf().axes)
         pyplot.close("all")
 
@@ -139,7 +136,6 @@ def test_events_masks_and_conditioned_scans():
     assert data.prior["gaps"].shape == (1, 5, 5)
 
 
-@pytest.mark.twin
 def test_a_subsampled_plate_gives_all_its_rows():
     def batched(y):
         mu = numpyro.sample("mu", dist.Normal())
@@ -166,7 +162,6 @@ def test_stock_mcmc_and_a_potential_fn():
     pyplot.close("all")
 
 
-@pytest.mark.twin
 def test_no_simulator_is_called_unless_it_must_be(simulate):
     box = simulate()
     mcmc = fit(CBS(simulated.model))
@@ -194,7 +189,6 @@ def test_bad_options(whole, options, message):
         to_arviz(whole[0], **options)
 
 
-@pytest.mark.twin
 def test_what_a_model_cannot_give():
     def summed_out():
         x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))

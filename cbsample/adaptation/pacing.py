@@ -39,7 +39,7 @@ class Pace(NamedTuple):
         half = jnp.ceil(_TURN / 2 * self.period / self.step_size)
         return 2 * jnp.fmin(half, _MAX_STEPS // 2).astype(jnp.int32)
 
-    def slowed(self, factor: Array) -> "Pace":
+    def slowed(self, factor: Array) -> Pace:
         temperature = 1 - factor * (1 - self.temperature)
         return self._replace(step_size=factor * self.step_size, temperature=temperature)
 

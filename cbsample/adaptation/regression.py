@@ -27,13 +27,13 @@ class Archive(NamedTuple):
     expected: Array  # the surrogate's estimate, if it proposed the point, and otherwise +inf
 
     @classmethod
-    def of(cls, particles: Particles, capacity: int) -> "Archive":
+    def of(cls, particles: Particles, capacity: int) -> Archive:
         unused = jnp.full(capacity, jnp.inf)
         return cls(jnp.zeros((capacity, particles.position.shape[1])), unused, unused).add(
             particles
         )
 
-    def add(self, points: Particles, expected: Array | float = jnp.inf) -> "Archive":
+    def add(self, points: Particles, expected: Array | float = jnp.inf) -> Archive:
         valid = jnp.isfinite(points.potential)
         position = jnp.where(valid[:, None], points.position, 0)
         new = Archive(position, points.potential, jnp.where(valid, expected, jnp.inf))

@@ -24,7 +24,7 @@ class Snapshots(NamedTuple):
     step_size: Any  # NaN where the method has none
     ensemble: Any = None  # its number, on the host
 
-    def take(self, rows: Any) -> "Snapshots":
+    def take(self, rows: Any) -> Snapshots:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self)
 
 

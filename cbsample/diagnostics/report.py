@@ -89,7 +89,9 @@ class Report:
         lines = [self._headline(), *list_concerns(self.problems, "\n  Next: ")]
         if rows := self._rows():
             widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
-            table = ["  ".join(map(str.rjust, row, widths)) for row in (_HEADER, *rows)]
+            table = [
+                "  ".join(map(str.rjust, row, widths, strict=True)) for row in (_HEADER, *rows)
+            ]
             lines += ["", _CAPTION, *table, ""]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)]).rstrip()
 

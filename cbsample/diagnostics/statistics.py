@@ -82,7 +82,7 @@ class _Chains(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, scores: np.ndarray) -> "_Chains":
+    def of(cls, scores: np.ndarray) -> _Chains:
         means, length = np.einsum("qcd->qc", scores) / scores.shape[2], scores.shape[2]
         centred = scores - means[..., None]
         return cls(means, np.vecdot(centred, centred) / (length - 1), length)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from cbsample.driver import loops
-from cbsample.particles import T
 from cbsample.targets.target import Target
 from cbsample.threads import side_by_side
 
@@ -25,7 +24,7 @@ def chunk_lengths(target: Target, clock: Callable[[], float]) -> Iterator[int]:
         length = int(np.clip(length * min(room, fastest_growth), 1, loops.MAX_CHUNK))
 
 
-def for_each(step: Callable[[int], T], count: int, target: Target) -> list[T]:
+def for_each[T](step: Callable[[int], T], count: int, target: Target) -> list[T]:
     """Step each ensemble, side by side if they have cores or a simulator's workers to share."""
     simulators, program = target.simulators, target.program
     if any(simulator.pool for simulator in simulators):

@@ -65,7 +65,7 @@ class Progress(NamedTuple):
             start -= count_draws(self.blocks[-needed])
         return jax.tree.map(lambda leaf: leaf[:, first - start :], join(self.blocks[-needed:]))
 
-    def thinned(self) -> "Progress":
+    def thinned(self) -> Progress:
         """Keep every second draw, from now on too."""
         first = (self.num_draws + 1) % 2
         return self._replace(
@@ -75,7 +75,7 @@ class Progress(NamedTuple):
             edition=self.edition + 1,
         )
 
-    def back_in_warmup(self, thinning: int) -> "Progress":
+    def back_in_warmup(self, thinning: int) -> Progress:
         """The draws of ensembles that had not settled become part of their warm-up."""
         ensembles = [
             e._replace(trouble=e.trouble & ~int(Trouble.UNSETTLED)) for e in self.ensembles

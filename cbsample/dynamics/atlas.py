@@ -60,7 +60,7 @@ class Modes(NamedTuple):
         label = self.quotas(label_key, count, jnp.exp(self.log_weights))
         return self.place(label, jax.random.normal(key, (count, self.means.shape[1])))[0]
 
-    def moved(self, means: Array, factors: Array) -> "Modes":
+    def moved(self, means: Array, factors: Array) -> Modes:
         """With these means and lower-triangular factors, given in each chart's own coordinates."""
         diagonals = jnp.diagonal(factors, axis1=1, axis2=2)
         return self._replace(
@@ -129,7 +129,7 @@ class View(NamedTuple):
     atlas: Atlas
     label: Array
 
-    def of_rows(self, rows: Array) -> "View":
+    def of_rows(self, rows: Array) -> View:
         return self._replace(label=self.label[rows])
 
     def evaluate(self, white: Array, outer: Particles | None = None) -> Particles:

@@ -25,10 +25,10 @@ class Anchor(NamedTuple):
     age: Array  # in steps, for each particle
 
     @classmethod
-    def at(cls, particles: Particles) -> "Anchor":
+    def at(cls, particles: Particles) -> Anchor:
         return cls(particles, jnp.zeros(len(particles.position), jnp.int32))
 
-    def expired(self) -> "Anchor":
+    def expired(self) -> Anchor:
         return self._replace(age=jnp.full_like(self.age, _OVERDUE))
 
 

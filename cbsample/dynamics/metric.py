@@ -35,7 +35,7 @@ class DenseMetric(NamedTuple):
     def log_determinant(self) -> Array:
         return jnp.linalg.slogdet(self.factor)[1]
 
-    def rescaled(self, scale: Array) -> "DenseMetric":
+    def rescaled(self, scale: Array) -> DenseMetric:
         """diag(scale) L."""
         return DenseMetric(scale[:, None] * self.factor)
 
@@ -67,7 +67,7 @@ class LowRankMetric(NamedTuple):
     def log_determinant(self) -> Array:
         return jnp.sum(jnp.log(self.scale)) + jnp.sum(jnp.log(self.stretch))
 
-    def rescaled(self, scale: Array) -> "LowRankMetric":
+    def rescaled(self, scale: Array) -> LowRankMetric:
         return self._replace(scale=scale * self.scale)
 
 

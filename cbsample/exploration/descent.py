@@ -44,7 +44,7 @@ class _Descents(NamedTuple):
     active: Any
     rested: Any
 
-    def take(self, rows: Any) -> "_Descents":
+    def take(self, rows: Any) -> _Descents:
         return _Descents(*(np.asarray(part)[rows] for part in self))
 
 

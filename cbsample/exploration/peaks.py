@@ -21,7 +21,7 @@ class Peak(NamedTuple):
     log_volume: float
 
     @classmethod
-    def of(cls, position: np.ndarray, potential: float, factor: np.ndarray) -> "Peak":
+    def of(cls, position: np.ndarray, potential: float, factor: np.ndarray) -> Peak:
         return cls(position, potential, factor, _inverse(factor), np.linalg.slogdet(factor)[1])
 
     @property

@@ -30,7 +30,7 @@ class Range:
     is_delicate: bool  # whether an absurd point could hang or crash the potential
 
     @classmethod
-    def of(cls, problem: Problem) -> "Range":
+    def of(cls, problem: Problem) -> Range:
         model, layout, prior = problem.model, problem.target.layout, None
         is_flat, is_bounded = np.ones(layout.size, bool), np.zeros(layout.size, bool)
         if model is not None:

@@ -204,7 +204,7 @@ def straighten(
             try:
                 frame = make_frame(rng, oracle, family, position, potential)
                 fit = _fit(rng, oracle, family, frame, position, potential)
-            except (np.linalg.LinAlgError, ValueError):  # the particles have collapsed or run away
+            except np.linalg.LinAlgError, ValueError:  # the particles have collapsed or run away
                 continue
             best = min(best, fit, key=lambda each: each.misfit)
             if best.transport is not None and best.misfit < (_FAIR if number else _GOOD):

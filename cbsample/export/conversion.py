@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xarray
 from jax import Array
 from numpyro.infer import MCMC
 
@@ -13,7 +14,6 @@ from cbsample import __version__
 from cbsample.diagnostics.finished import FinishedRun
 from cbsample.diagnostics.history import latest
 from cbsample.errors import check_count, check_flag
-from cbsample.export.container import assemble
 from cbsample.export.datasets import SAMPLE_DIMS, Labels
 from cbsample.export.replay import Replay
 from cbsample.kernels.state import CHAIN_FIELDS
@@ -35,8 +35,8 @@ def to_arviz(
     prior: bool | int = False,
     warmup: bool = False,
     rng_key: Array | None = None,
-) -> Any:
-    """A run as ArviZ's own container: `InferenceData` on ArviZ 0.23, and `DataTree` on 1.x.
+) -> xarray.DataTree:
+    """A run as the `DataTree` that ArviZ's functions take.
 
     It has the posterior, the sample statistics with each chain's `ensemble`, the observed data, and
     the method and its settings as attributes. None of that calls a simulator.
@@ -77,7 +77,8 @@ def to_arviz(
                 axes = replay.likelihood_axes if group == "log_likelihood" else None
                 groups[group] = labels.dataset(values, axes=axes)
     attributes = _attributes(run)
-    return assemble({name: x.assign_attrs(attributes) for name, x in groups.items()}, attributes)
+    groups["/"] = xarray.Dataset()
+    return xarray.DataTree.from_dict({k: x.assign_attrs(attributes) for k, x in groups.items()})
 
 
 def _replayed(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xarray
 
 from cbsample.diagnostics.quantities import by_site
 
@@ -44,9 +45,7 @@ class Labels:
         leading: tuple[str, ...] = SAMPLE_DIMS,
         axes: dict[str, dict[int, str]] | None = None,
         **coords: Any,
-    ) -> Any:
-        import xarray
-
+    ) -> xarray.Dataset:
         variables, sizes = {}, dict[str, int]()
         for site, leaf in by_site(values).items():
             array = np.asarray(leaf)

@@ -138,7 +138,7 @@ class Replay:
             return {name: _data(trace[name]) for name in names}
 
         computed = sorted(self._data.keys() - found.keys())
-        traced = jax.make_jaxpr(lambda point: values(computed, point))(self._point).jaxpr
+        traced = jax.make_jaxpr(lambda point: values(computed, point))(self._point)
         # Unlike NumPyro's provenance, this sees into a scan.
         uses = {n: dce_jaxpr(traced, [other == n for other in computed])[1] for n in computed}
         fixed = [name for name in computed if not any(uses[name])]

@@ -42,7 +42,7 @@ class Frame(NamedTuple):
     score_variance: Array  # one for a Gaussian, and more for a curved posterior
 
     @classmethod
-    def around(cls, particles: Particles, metric: Metric) -> "Frame":
+    def around(cls, particles: Particles, metric: Metric) -> Frame:
         size = jnp.mean(metric.whiten_gradient(particles.gradient) ** 2)
         return cls(metric, particles.position.mean(axis=0), jnp.maximum(size, 0.5))
 

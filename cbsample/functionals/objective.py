@@ -55,7 +55,7 @@ class Objective(Target):
         num_particles: int,
         batch_size: int | None,
         differentiation: Differentiation,
-    ) -> "Objective":
+    ) -> Objective:
         def trace(pick: Callable[[Array], tuple], choice: Array) -> Program:
             def value(position: Array, choice: Array) -> tuple[Array, None]:
                 particles = layout.unflatten(position)

@@ -92,7 +92,7 @@ class PinnedKernel:
     key: Hashable
 
     @classmethod
-    def of(cls, kernel: Kernel, dimension: int) -> "PinnedKernel":
+    def of(cls, kernel: Kernel, dimension: int) -> PinnedKernel:
         point = jax.ShapeDtypeStruct((dimension,), jnp.result_type(float))
         return cls(kernel, (isinstance(kernel, RadialKernel), fingerprint(kernel, point, point)))
 

@@ -19,7 +19,6 @@ from cbsample.particles import (
     Outcome,
     Particles,
     StepInfo,
-    T,
     count_evaluations,
     replace_strays,
     when,
@@ -153,7 +152,7 @@ def charge(ensemble: Ensemble, cost: int, trouble: int = 0, mended: int = 0) -> 
     )
 
 
-def _overwrite(old: T, new: T) -> T:
+def _overwrite[T](old: T, new: T) -> T:
     """Write the rows of `new` over the first rows of `old`."""
     return jax.tree.map(
         lambda a, b: b if a.shape == jnp.shape(b) else a.at[: len(b)].set(b), old, new

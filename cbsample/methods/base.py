@@ -80,7 +80,7 @@ class Method(ABC):
         """Its metric, if a dense one might save `gain` times the steps. It is asked on the host."""
         return None
 
-    def charted(self, atlas: Atlas) -> "Method":
+    def charted(self, atlas: Atlas) -> Method:
         """The method that runs in this atlas. It is needed if any of the above asks for one."""
         raise NotImplementedError
 

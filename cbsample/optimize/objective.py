@@ -1,6 +1,7 @@
 """What is minimised: a function within bounds, or minus a model's log joint density."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class _RefuseSites(Messenger):
 
 def of_model(model: Callable, args: tuple, kwargs: dict[str, Any]) -> Problem:
     try:
-        inspect.signature(model).bind(*args, **kwargs)
+        inspect.signature(model, annotation_format=Format.FORWARDREF).bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(
             f"Without `x0`, `fn` is a NumPyro model, but it cannot be called: {error}. Pass a "
@@ -96,7 +97,7 @@ def per_coordinate(name: str, value: PyTree, layout: Layout) -> np.ndarray:
         leaves = jax.tree.leaves(value) if is_tree else [value] * len(layout.shapes)
         pairs = zip(leaves, layout.shapes, strict=True)
         return np.concatenate([np.broadcast_to(np.asarray(x, float), s).ravel() for x, s in pairs])
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"`{name}` must be a number, or have the point's shapes {layout.shapes}, but it is "
             f"{value!r}."
@@ -113,7 +114,7 @@ def box(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
             bounds = np.column_stack(np.broadcast_arrays(*bounds))
         pairs = np.array((None, None) if bounds is None else bounds, float)  # None becomes NaN
         lower, upper = np.broadcast_to(pairs, (layout.size, 2)).T
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"`bounds` must be one (low, high) pair, {layout.size} of them, or a "
             f"`scipy.optimize.Bounds`, but it is {bounds!r}."

@@ -103,7 +103,7 @@ def _trend_minimum(points: np.ndarray, values: np.ndarray) -> np.ndarray | None:
 
 def _is_sparse(run: _Run) -> bool:
     position = np.asarray(run.particles.position)
-    is_valid = np.isfinite(run.best.potential[0])
+    is_valid = np.isfinite(float(run.best.potential[0]))
     return bool(is_valid and len(np.unique(position, axis=0)) < max(3, len(position) / 8))
 
 

@@ -1,5 +1,7 @@
 """What the plots share: their axes, their limits, and picking quantities by name."""
 
+from __future__ import annotations  # `inspect.signature` would look for `Axes`
+
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,7 @@ Element = tuple[str, tuple[int, ...]]
 Shapes = dict[str, tuple[int, ...]]
 
 
-def axes_or_new(ax: "Axes | None") -> "Axes":
+def axes_or_new(ax: Axes | None) -> Axes:
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
@@ -72,7 +74,7 @@ def limits(everything: np.ndarray, settled: np.ndarray, most_widths: float) -> t
     return low - margin, high + margin
 
 
-def show_steps(ax: "Axes", first: float, last: float) -> None:
+def show_steps(ax: Axes, first: float, last: float) -> None:
     """A long run from its start gets a square-root scale, since most happens in the first steps."""
     if first or last < 100:
         ax.set(xlim=(first, max(last, first + 1)), xlabel="step")

@@ -1,5 +1,7 @@
 """Where the particles were, over the course of a run."""
 
+from __future__ import annotations  # `inspect.signature` would look for `Axes`
+
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -55,7 +57,7 @@ def _draws(run: FinishedRun) -> dict[str, np.ndarray]:
     return by_site(run.draws) if run.has_sampled and run.num_draws else {}
 
 
-def bands(mcmc: MCMC, quantity: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+def bands(mcmc: MCMC, quantity: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Each ensemble's median, and its central 50% and 90%, through warm-up and then the draws.
 
     The bands of a good run are level and overlap. Under NumPyro's `MCMC`, it shows the draws alone.
@@ -97,7 +99,7 @@ def bands(mcmc: MCMC, quantity: str | None = None, *, ax: "Axes | None" = None) 
 class _Plane:
     """The particles of all ensembles in two quantities, over the draws as a background."""
 
-    def __init__(self, mcmc: MCMC, x: str | None, y: str | None, ax: "Axes | None") -> None:
+    def __init__(self, mcmc: MCMC, x: str | None, y: str | None, ax: Axes | None) -> None:
         run = FinishedRun(mcmc)
         self._paths = _warmup_paths(run)
         self._elements: list[Element] = choose(_shapes(self._paths[0].sites), x, y)
@@ -126,8 +128,8 @@ class _Plane:
 
 
 def particles(
-    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: "Axes | None" = None
-) -> "Axes":
+    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: Axes | None = None
+) -> Axes:
     """The particles in two quantities, at a few moments from the start to the end of warm-up."""
     from matplotlib import colormaps
 
@@ -143,8 +145,8 @@ def particles(
 
 
 def animate(
-    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: "Axes | None" = None
-) -> "FuncAnimation":
+    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: Axes | None = None
+) -> FuncAnimation:
     """As `particles`, with a frame for each snapshot. Use its `save("a.gif")` or `to_jshtml()`."""
     from matplotlib.animation import FuncAnimation
 

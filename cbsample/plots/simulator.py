@@ -1,6 +1,9 @@
 """Where a simulator failed, in its own arguments."""
 
+from __future__ import annotations  # `inspect.signature` would look for `Axes`
+
 import inspect
+from annotationlib import Format
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -24,8 +27,9 @@ _COLOURS = {"exception": "C3", "nan": "C1", "timeout": "C4", "crash": "k"}
 def _named(function: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
     """The numbers in a call, under the names of the function's parameters."""
     try:
-        given = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):  # compiled functions may have no signature
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        given = dict(signature.bind(*args, **kwargs).arguments)
+    except TypeError, ValueError:  # compiled functions may have no signature
         given = {f"argument {i + 1}": value for i, value in enumerate(args)} | kwargs
     leaves = {name: np.asarray(leaf) for name, leaf in by_site(dict(given)).items()}
     return {name: x for name, x in leaves.items() if x.dtype.kind in "fiu"}
@@ -41,8 +45,8 @@ def _calls_of_posterior(run: FinishedRun) -> list[tuple[Callable, tuple, dict[st
 
 
 def failures(
-    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: "Axes | None" = None
-) -> "Axes":
+    mcmc: MCMC, x: str | None = None, y: str | None = None, *, ax: Axes | None = None
+) -> Axes:
     """The failed calls by cause, beside those that the posterior's draws would make.
 
     `x` and `y` name the simulator's own arguments, such as "rate" or "theta[2]". By default they
@@ -74,7 +78,7 @@ def failures(
     return _draw(axes_or_new(ax), list(map(label, elements)), inside, outside, causes)
 
 
-def _draw(ax: "Axes", names: list[str], good: list, bad: list, causes: np.ndarray) -> "Axes":
+def _draw(ax: Axes, names: list[str], good: list, bad: list, causes: np.ndarray) -> Axes:
     is_shown = np.ones(len(causes), bool)
     for axis, name, inside, outside in zip("xy", names, good, bad, strict=False):
         most = np.quantile(outside, [0.05, 0.95]) if outside.size else inside

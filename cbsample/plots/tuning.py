@@ -1,5 +1,7 @@
 """How warm-up went: the objective, and what was adapted."""
 
+from __future__ import annotations  # `inspect.signature` would look for `Axes`
+
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def objective(mcmc: MCMC, *, ax: "Axes | None" = None) -> "Axes":
+def objective(mcmc: MCMC, *, ax: Axes | None = None) -> Axes:
     """Each ensemble's objective in warm-up: a functional, the KSD, or the mean potential."""
     run = FinishedRun(mcmc)
     each, ax = run.warmup_history(), axes_or_new(ax)
@@ -32,7 +34,7 @@ def objective(mcmc: MCMC, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def adaptation(mcmc: MCMC, *, ax: "Axes | None" = None) -> "Axes":
+def adaptation(mcmc: MCMC, *, ax: Axes | None = None) -> Axes:
     """Each ensemble's step size in warm-up, and its acceptance rate on a second axis.
 
     For `CBS` the step size is √(1 − α²), and its search has none.

@@ -30,7 +30,7 @@ def blackbox(
     num_workers: int | None = None,
     vectorized: bool = False,
     timeout: float | None = None,
-) -> "BlackBox":
+) -> BlackBox:
     """Wrap a function that JAX cannot trace, for use in a model or a `potential_fn` under `CBS`.
 
     A call that raises, returns any NaN, or twice times out or kills its worker, has zero density.

@@ -57,7 +57,7 @@ class _Process:
         except BrokenExecutor:
             return True
 
-    def run(self, pool: "LocalPool", call: Call) -> Any:
+    def run(self, pool: LocalPool, call: Call) -> Any:
         parcel, timeout = pool.parcel, pool.timeout
         if self._surroundings is not pool.surroundings:  # the first call of a run
             if self._surroundings != pool.surroundings or self._is_outdated():
@@ -91,7 +91,7 @@ class _Workers:
         for process in self.processes:
             self._idle.put(process)
 
-    def run(self, pool: "LocalPool", call: Call) -> Any:
+    def run(self, pool: LocalPool, call: Call) -> Any:
         process = self._idle.get()
         process.busy_for = pool
         try:

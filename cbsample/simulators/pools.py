@@ -20,7 +20,7 @@ class Parcel(NamedTuple):
     pickled: bytes
 
     @classmethod
-    def of(cls, function: Callable) -> "Parcel":
+    def of(cls, function: Callable) -> Parcel:
         try:
             pickled = cloudpickle.dumps(function)
         except Exception as error:

@@ -39,7 +39,7 @@ def attempt(function: Callable, call: Call) -> Any:
         if isinstance(value, float):  # NaN is a failure whatever the shape, of a batch too
             return value if value == value else NAN
         return copy.deepcopy(value)  # compiled code often writes each result into the same array
-    except (Exception, SystemExit):
+    except Exception, SystemExit:
         return Fault("exception", traceback.format_exc())
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 
 from cbsample.simulators.primitive import simulate_p
 
@@ -37,7 +37,7 @@ class Step:
     primitive: Any
     inputs: tuple[Slot, ...]
     num_outputs: int
-    bodies: tuple["Block", ...]
+    bodies: tuple[Block, ...]
     signature: Hashable
     params: dict[str, Any] = field(compare=False)
 
@@ -57,10 +57,10 @@ def _as_tuple(value: Any) -> tuple:
 
 def _signature(value: Any) -> Hashable:
     """A key that is equal only for primitive parameters that compute the same thing."""
-    if isinstance(value, ClosedJaxpr | Jaxpr):
+    if isinstance(value, Jaxpr):
         constants: dict[str, list] = {}
         block = split(value, constants)
-        shapes = tuple(variable.aval for variable in getattr(value, "jaxpr", value).invars)
+        shapes = tuple(variable.aval for variable in value.invars)
         return block, shapes, _signature(list(constants.values()))
     if isinstance(value, tuple | list):
         return tuple(map(_signature, value))
@@ -81,9 +81,8 @@ def is_key(value: Any) -> bool:
     return isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def split(traced: Any, constants: dict[str, list]) -> Block:
+def split(jaxpr: Jaxpr, constants: dict[str, list]) -> Block:
     """Describe a jaxpr, moving its constants into `constants`."""
-    jaxpr = getattr(traced, "jaxpr", traced)
 
     def keep(store: str, value: Any) -> Slot:
         constants.setdefault(store, []).append(value)
@@ -97,7 +96,7 @@ def split(traced: Any, constants: dict[str, list]) -> Block:
             return keep("array", atom.val)
         return keep(aval.dtype.name, np.asarray(atom.val, aval.dtype))
 
-    values = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
+    values = zip(jaxpr.constvars, jaxpr.consts, strict=True)
     slots = {variable: keep("array", value) for variable, value in values}
     slots |= {variable: Slot("local", i) for i, variable in enumerate(jaxpr.invars)}
     steps, num_locals = [], len(jaxpr.invars)

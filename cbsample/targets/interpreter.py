@@ -83,10 +83,7 @@ def _run_control_flow(
 
         return lax.while_loop(goes_on, body(1, inputs[a:b]), (inputs[b:], outcome))
 
-    if "ft_in" in params:  # the one place where JAX 0.10 and 0.12 differ for us
-        num_fixed, num_carry, _ = map(len, params["ft_in"].unpack())
-    else:
-        num_fixed, num_carry = params["num_consts"], params["num_carry"]
+    num_fixed, num_carry, _ = map(len, params["ft_in"].unpack())
 
     def scan_body(carry: Result, row: list[Array]) -> tuple[Result, list[Array]]:
         outputs, outcome = body(0, inputs[:num_fixed])((carry[0] + row, carry[1]))

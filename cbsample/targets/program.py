@@ -66,7 +66,7 @@ class Program:
     mesh: Mesh | None = field(default=None, metadata={"static": True})
 
     @classmethod
-    def trace(cls, function: Callable[[PyTree], PyTree], argument: Any) -> "Program":
+    def trace(cls, function: Callable[[PyTree], PyTree], argument: Any) -> Program:
         with full_precision():
             # A new lambda, because JAX caches traces by function.
             traced, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
@@ -78,7 +78,7 @@ class Program:
             for x in found.pop("array", [])
         ]
         packed = {dtype: jax.device_put(np.stack(values)) for dtype, values in found.items()}
-        return cls({"array": arrays, **packed}, structure, largest_array(traced.jaxpr))
+        return cls({"array": arrays, **packed}, structure, largest_array(traced))
 
     def __call__(self, argument: PyTree) -> PyTree:
         outputs, _ = interpreter.run(*self._bound(argument))

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cbsample.particles import T
-
 _ROUNDS = 8
 _ROWS_AT_ONCE = 1024  # in a pass, so that small batches do not make a long loop
 _PASS_ORDER = np.random.default_rng(0).integers(2**32, size=_ROUNDS, dtype=np.uint32)
@@ -60,7 +58,7 @@ class Rows:
         turn = jax.random.randint(jax.random.fold_in(key, 1), (*shape, 1), 0, self.size, jnp.uint32)
         return ((_shuffle(round_keys[1:], places, self.size) + turn) % self.size).astype(jnp.int32)
 
-    def average(
+    def average[T](
         self,
         function: Callable[[Array], T],
         num_rows: Array | None = None,

@@ -41,7 +41,7 @@ class SmoothTarget(Target):
     @classmethod
     def trace(
         cls, density: Density, layout: Layout, differentiation: Differentiation
-    ) -> "SmoothTarget":
+    ) -> SmoothTarget:
         target = Target.trace(density, layout, differentiation)
 
         def flat_density(position: Array) -> tuple[Array, PyTree]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbsample.particles import Particles, PyTree, T
+from cbsample.particles import Particles, PyTree
 from cbsample.targets.model import BoundModel
 from cbsample.targets.rows import Rows
 from cbsample.targets.target import (
@@ -34,7 +34,7 @@ class SubsampledTarget(Target):
     gradient_hint = "Without `subsample_size`, `CBS` could sample it."
 
     @classmethod
-    def of(cls, model: BoundModel, differentiation: Differentiation) -> "SubsampledTarget":
+    def of(cls, model: BoundModel, differentiation: Differentiation) -> SubsampledTarget:
         layout, plates = model.layout, tuple(model.subsampled.values())
 
         def density(position: Array, batch: Batch, num_rows: Array) -> tuple[Array, PyTree]:
@@ -57,7 +57,7 @@ class SubsampledTarget(Target):
     def carries_sites(self) -> bool:
         return False
 
-    def tempered(self, num_rows: Array) -> "SubsampledTarget":
+    def tempered(self, num_rows: Array) -> SubsampledTarget:
         return replace(self, num_rows=jnp.minimum(num_rows, self.size))
 
     def checksum(self) -> Array:
@@ -110,7 +110,7 @@ class SubsampledTarget(Target):
         batch_axis = 0 if batch[0].ndim > 1 else None
         return self.program.map((position, batch, self.num_rows), (0, batch_axis, None))
 
-    def _passes(self, function: Callable[[Batch], T], whole_batches: bool) -> list[T]:
+    def _passes[T](self, function: Callable[[Batch], T], whole_batches: bool) -> list[T]:
         """For each plate, the mean of `function` over its batches."""
         first = self._first_batch()
 

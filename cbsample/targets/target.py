@@ -38,7 +38,7 @@ class Layout:
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, values: PyTree, batch_ndim: int = 0) -> "Layout":
+    def of(cls, values: PyTree, batch_ndim: int = 0) -> Layout:
         leaves, tree = jax.tree.flatten(values)
         return cls(tree, tuple(np.shape(leaf)[batch_ndim:] for leaf in leaves))
 
@@ -126,7 +126,7 @@ class Target:
     gradient_hint: ClassVar[str] = "`CBS` needs no gradient."
 
     @classmethod
-    def trace(cls, density: Density, layout: Layout, differentiation: Differentiation) -> "Target":
+    def trace(cls, density: Density, layout: Layout, differentiation: Differentiation) -> Target:
         def flat_density(position: Array) -> tuple[Array, PyTree]:
             potential, sites = density(layout.unflatten(position))
             if jnp.shape(potential) != ():
@@ -167,7 +167,7 @@ class Target:
             potential=when(is_true, lambda _: potential, jnp.zeros_like(potential))
         )
 
-    def of_rows(self, rows: Array) -> "Target":
+    def of_rows(self, rows: Array) -> Target:
         return self
 
     def constrain(self, particles: Particles) -> PyTree:

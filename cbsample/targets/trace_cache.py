@@ -38,7 +38,7 @@ def may_be_stale(function: Callable, argument: Any) -> bool:
     """Whether a trace of `function` may take some of the user's code from the cache."""
 
     def trace() -> list[tuple[str, Any]]:
-        return list(_inner_functions(jax.make_jaxpr(lambda x: function(x))(argument).jaxpr))
+        return list(_inner_functions(jax.make_jaxpr(lambda x: function(x))(argument)))
 
     def variables(functions: list[tuple[str, Any]]) -> set:
         return {v for _, jaxpr in functions for equation in jaxpr.eqns for v in equation.outvars}
