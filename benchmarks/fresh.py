@@ -11,6 +11,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from typing import NamedTuple
 from benchmarks.tables import print_cells, print_header
 
 TARGET_ESS = 2000
-_MOST_NUTS_DRAWS = 10_000
+_MOST_NUTS_DRAWS, _LONG_PILOT_SECONDS = 10_000, 60
+_DEPENDENT_SUPPORTS = {"garch"}  # NumPyro's own `postprocess_fn` gets these draws wrong
+_LIBRARIES = ["numpyro", "cbsample.kernels.cbs", "cbsample.kernels.mfld", "benchmarks.samplers"]
 
 
 class Timing(NamedTuple):
@@ -42,6 +45,9 @@ def one_run(source, name, title, seed, num_samples, num_chains):
     jax.config.update("jax_enable_x64", True)
     posteriors = importlib.import_module("benchmarks.posteriors")
     posterior = posteriors.load(source[0], title, source[1])
+    if name == "NUTS" and title in _DEPENDENT_SUPPORTS:
+        replay = partial(numpyro.infer.util.constrain_fn, posterior.model, (posterior.data,), {})
+        driver = partial(driver, postprocess_fn=replay)
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         mcmc = driver(kernel_class(posterior.model), progress_bar=False)
@@ -60,9 +66,10 @@ class NewProcesses:
         self.source, self.kept = source, kept
         self.timings = json.loads(kept.read_text()) if kept and kept.exists() else {}
 
-    def __call__(self, *arguments):
-        if (key := repr(arguments)) not in self.timings:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    def __call__(self, *arguments, times_imports=False):
+        if (key := repr((*arguments, times_imports))) not in self.timings:
+            context = multiprocessing.get_context("spawn" if times_imports else "forkserver")
+            with ProcessPoolExecutor(1, context) as process:
                 self.timings[key] = process.submit(one_run, self.source, *arguments).result()
             if self.kept:
                 self.kept.write_text(json.dumps(self.timings))
@@ -70,13 +77,17 @@ class NewProcesses:
 
 
 def cold(in_new_process, name, title, seed):
-    """Seconds. NUTS is told, free of charge, how many draws it needs."""
-    num_samples = None
+    """Seconds. NUTS is told, free of charge, how many draws it needs, and is let off long runs."""
+    num_samples, is_let_off = None, False
     if name == "NUTS":
         pilot = in_new_process(name, title, seed, 1000, 1)
-        num_samples = int(min(1000 * TARGET_ESS / pilot.ess, _MOST_NUTS_DRAWS))
-    found = in_new_process(name, title, seed, num_samples, 1)
-    return found.importing + found.running, "" if found.is_right else " (wrong)"
+        needed = int(1000 * TARGET_ESS / pilot.ess)
+        if needed > 1000 and pilot.running > _LONG_PILOT_SECONDS:
+            return pilot.running, " or more"
+        num_samples, is_let_off = min(needed, _MOST_NUTS_DRAWS), needed > _MOST_NUTS_DRAWS
+    found = in_new_process(name, title, seed, num_samples, 1, times_imports=True)
+    remark = " or more" if is_let_off else "" if found.is_right else " (wrong)"
+    return found.importing + found.running, remark
 
 
 def stock(num_chains, in_new_process, *arguments):
@@ -117,7 +128,12 @@ def main():
     titles = options.posteriors or importlib.import_module("benchmarks.posteriors").MODELS
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     in_new_process = NewProcesses((options.posteriordb, options.cache), options.keep)
-    for measure, names in map(MEASURES.get, options.measures):
+    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    measures = [MEASURES[name] for name in options.measures]
+    # Runs that are compared come together, since the machine's speed drifts.
+    for seed, title, (measure, names) in product(seeds, titles, measures):
+        print(title, seed, {name: measure(in_new_process, name, title, seed) for name in names})
+    for measure, names in measures:
         print_table(partial(measure, in_new_process), names, titles, seeds)
 
 
