@@ -21,7 +21,6 @@ def test_notebook(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("PYTHONWARNINGS", "ignore:Dataset.to_array")  # from ArviZ's forest plot
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     stored = pictures(notebook)
     NotebookClient(
