@@ -59,8 +59,11 @@ def test_each_device_evaluates_its_share():
 def test_two_processes_give_the_draws_of_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+    processes = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+    try:
         first, second = processes.map(member.run, range(2), [port] * 2, timeout=240)
+    finally:
+        processes.kill_workers()  # a deadlock must fail this test, and not hang the suite
     np.testing.assert_array_equal(first["mu"], second["mu"])
     assert_same_start(first, chains(fit(MFLD(model))))
 

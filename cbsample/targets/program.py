@@ -132,7 +132,9 @@ class Program:
 
         It reads up to `most_values` of each array, evenly spaced.
         """
-        total = jnp.uint32(hash(self.structure) % 2**32)
+        # Processes that share devices wait for ever unless they compile the very same code.
+        is_shared = self.mesh is not None and self.mesh.is_multi_process
+        total = jnp.uint32(0 if is_shared else hash(self.structure) % 2**32)
         for leaf in jax.tree.leaves(self.constants):
             leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
             stride = max(1, -(-leaf.size // most_values)) | 1  # odd, so as to visit more columns
